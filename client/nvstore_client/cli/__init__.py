@@ -1,0 +1,1 @@
+"""The nvstore command, with a module for each command group."""

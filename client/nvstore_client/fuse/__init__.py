@@ -1,0 +1,1 @@
+"""The FUSE front end. It translates; the logic is in nvstore.fs."""

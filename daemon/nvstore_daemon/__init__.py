@@ -1,0 +1,1 @@
+"""nvstored: the metadata server and the storage daemon."""

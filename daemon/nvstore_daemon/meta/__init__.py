@@ -1,0 +1,1 @@
+"""The metadata server: names, maps, leases and checkpoint rounds."""

@@ -1,0 +1,1 @@
+"""The storage daemon: keeps copies of extents on devices."""

@@ -1,0 +1,1 @@
+"""Software-defined NVMe storage for GPU clusters."""

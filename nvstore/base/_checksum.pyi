@@ -1,0 +1,6 @@
+from collections.abc import Sequence
+
+def crc32c(data: bytes | bytearray | memoryview, previous: int = 0, /) -> int: ...
+def block_checksums(
+    buffers: Sequence[bytes | bytearray | memoryview], prefix: bytes, first_block: int, /
+) -> bytes: ...

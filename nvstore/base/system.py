@@ -1,0 +1,42 @@
+"""The wall clock, randomness and threads, passed in so that a simulation can replace them.
+
+Durations come from trio's clock, which a simulation replaces at `trio.run`.
+"""
+
+import os
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar, TypeVarTuple
+
+import trio
+
+T = TypeVar("T")
+Arguments = TypeVarTuple("Arguments")
+
+
+class System:
+    def now_ns(self) -> int:
+        return time.time_ns()
+
+    def random_bytes(self, count: int) -> bytes:
+        return os.urandom(count)
+
+    def random_id(self) -> int:
+        """Return a positive number that fits a signed 64-bit column."""
+        return int.from_bytes(self.random_bytes(8)) >> 1 or 1
+
+    async def run_blocking(self, function: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
+        """Run `function` on another thread, to its end, whether or not the caller is cancelled.
+
+        It is lighter than `trio.to_thread`, and has no limit on threads: callers
+        bound their own work.
+        """
+        task, token = trio.lowlevel.current_task(), trio.lowlevel.current_trio_token()
+
+        def deliver(result: Any) -> None:
+            token.run_sync_soon(trio.lowlevel.reschedule, task, result)
+
+        trio.lowlevel.start_thread_soon(partial(function, *arguments), deliver)
+        result: T = await trio.lowlevel.wait_task_rescheduled(lambda _: trio.lowlevel.Abort.FAILED)
+        return result

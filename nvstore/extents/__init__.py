@@ -1,0 +1,1 @@
+"""Storing and fetching extents on the storage daemons."""

@@ -1,0 +1,1 @@
+"""Messages, records and their encoding. Nothing here does I/O."""

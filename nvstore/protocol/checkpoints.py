@@ -1,0 +1,176 @@
+"""Checkpoint rounds, and the checkpoints that they publish.
+
+A round's id is the inode of its staging directory, which publishing gives a name.
+"""
+
+import enum
+
+from nvstore.protocol.codec import record
+from nvstore.protocol.files import Facts
+from nvstore.protocol.request import Access, Done, Effect, Request, request
+
+DEFAULT_ROUND_TIMEOUT_S = 600.0
+
+
+class RoundState(enum.StrEnum):
+    OPEN = "open"
+    PUBLISHED = "published"
+    ABORTED = "aborted"
+
+
+class RankState(enum.StrEnum):
+    WRITING = "writing"
+    VOTED = "voted"
+    FAILED = "failed"
+
+
+@record
+class Terms:
+    """What the ranks of one round agree on. The first to join sets all but the world size."""
+
+    attempt: str
+    world_size: int
+    timeout_s: float = DEFAULT_ROUND_TIMEOUT_S
+    keep: int = 0
+    """Of the checkpoints in the parent, keep this many of the newest. 0 keeps all."""
+    overwrite: bool = False
+    keep_every: int = 0
+    """Spare every Kth checkpoint published in the parent from `keep`."""
+
+
+@record
+class Member:
+    rank: int
+    nonce: int
+
+
+@record
+class Outcome:
+    round: int
+    state: str
+    all_joined: bool = False
+    reason: str = ""
+    at_fault: tuple[int, ...] = ()
+
+
+@request(80, Access.WRITE, Effect.ONCE)
+class Join(Request[Outcome]):
+    """Enter ranks into the round for this name and attempt, opening it if need be."""
+
+    parent: int
+    name: bytes
+    terms: Terms
+    members: tuple[Member, ...]
+    mode: int
+    uid: int
+    gid: int
+
+
+@record
+class Ballot:
+    rank: int
+    written_bytes: int
+
+
+@request(81, Access.WRITE, Effect.REPEATABLE)
+class Vote(Request[Done]):
+    """The files of these ranks are durable."""
+
+    round: int
+    ballots: tuple[Ballot, ...]
+
+
+@request(82, Access.WRITE, Effect.REPEATABLE)
+class Abort(Request[Outcome]):
+    """End the round, unless it has ended. The reply tells how it ended."""
+
+    round: int
+    rank: int
+    reason: str
+
+
+@request(83, Access.WRITE)
+class Watch(Request[Outcome]):
+    """Answered when the round ends, or when all have joined and the caller does not know.
+
+    A lease's votes count only while it has a Watch waiting that knows all have joined. That shows
+    it was alive together with every other rank, so two attempts never mix.
+    """
+
+    round: int
+    knows_all_joined: bool
+
+
+@record
+class CheckpointInfo:
+    name: bytes
+    inode: int
+    number: int
+    """Its place in the order of publication within its directory, from 1."""
+    attempt: str
+    world_size: int
+    published_ns: int
+    pinned: bool = False
+
+
+@record
+class Checkpoints:
+    checkpoints: tuple[CheckpointInfo, ...]
+    more: bool = False
+
+
+@request(84, Access.READ)
+class ListCheckpoints(Request[Checkpoints]):
+    """Published checkpoints, newest first, with numbers below `before` if that is not 0."""
+
+    parent: int
+    before: int = 0
+    limit: int = 1024
+
+
+@record
+class RankRecord:
+    rank: int
+    host: str
+    state: str
+    written_bytes: int
+    joined_ns: int
+    ended_ns: int
+
+
+@record
+class RoundRecord:
+    outcome: Outcome
+    terms: Terms
+    opened_ns: int
+    ended_ns: int
+    ranks: tuple[RankRecord, ...]
+
+
+@record
+class CheckpointReport:
+    checkpoint: CheckpointInfo | None
+    """What is published under the name."""
+    round: RoundRecord | None
+    """The newest round for the name, while its record is kept."""
+    now_ns: int
+
+
+@request(85, Access.READ)
+class ShowCheckpoint(Request[CheckpointReport]):
+    parent: int
+    name: bytes
+
+
+@request(86, Access.WRITE, Effect.ONCE)
+class DeleteCheckpoint(Request[Facts]):
+    parent: int
+    name: bytes
+    uid: int = 0
+
+
+@request(87, Access.WRITE, Effect.ONCE)
+class PinCheckpoint(Request[Done]):
+    parent: int
+    name: bytes
+    pinned: bool

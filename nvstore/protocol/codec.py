@@ -1,0 +1,125 @@
+"""Records to msgpack and back, checked against their annotations.
+
+A record travels as the array of its fields. Fields are only ever appended, with defaults: a
+reader fills in those that an older writer left out, and ignores those that a newer one added.
+"""
+
+import dataclasses
+import functools
+import operator
+import types
+import typing
+from collections.abc import Callable
+from typing import Any, TypeVar, dataclass_transform
+
+import msgpack
+
+from nvstore.base.errors import ProtocolError
+from nvstore.protocol.limits import MAX_LIST_ITEMS
+
+T = TypeVar("T")
+Decoder = Callable[[Any], Any]
+
+_SCALARS = (int, bool, str, bytes)
+
+
+@dataclass_transform(frozen_default=True)
+def record(cls: type[T]) -> type[T]:
+    """Declare a value that can cross the wire."""
+    return dataclasses.dataclass(frozen=True, slots=True)(cls)
+
+
+def encode(value: object) -> bytes:
+    encoded: bytes = msgpack.packb(
+        value, default=_fields_of, unicode_errors="surrogateescape", buf_size=1024
+    )
+    return encoded
+
+
+def decode(kind: type[T], body: bytes | memoryview) -> T:
+    """Raise ProtocolError unless `body` is exactly one value of this type."""
+    try:
+        raw = msgpack.unpackb(
+            body,
+            use_list=False,
+            unicode_errors="surrogateescape",
+            max_array_len=MAX_LIST_ITEMS,
+            max_map_len=MAX_LIST_ITEMS,
+        )
+    except (ValueError, TypeError, OverflowError, msgpack.UnpackException) as error:
+        raise ProtocolError(f"a message is not valid msgpack: {error!r:.100}") from None
+    return convert(kind, raw)
+
+
+def convert(kind: type[T], raw: object) -> T:
+    hint: Any = kind
+    value: T = _decoder(hint)(raw)
+    return value
+
+
+def _fields_of(value: object) -> object:
+    cls: Any = type(value)
+    return _getter(cls)(value)
+
+
+@functools.cache
+def _getter(cls: Any) -> Callable[[object], object]:
+    if cls is int:
+        raise OverflowError("a number does not fit in 64 bits")
+    names = [field.name for field in dataclasses.fields(cls)]
+    if len(names) > 1:
+        return operator.attrgetter(*names)
+    return lambda value: [getattr(value, name) for name in names]
+
+
+def _mismatch(expected: str, raw: object) -> ProtocolError:
+    return ProtocolError(f"a message has a {type(raw).__name__} where {expected} belongs")
+
+
+def _plain(hint: Any) -> Any:
+    return getattr(hint, "__supertype__", hint)
+
+
+@functools.cache
+def _decoder(hint: Any) -> Decoder:
+    hint = _plain(hint)
+    if hint in _SCALARS:
+        return functools.partial(_scalar, hint)
+    if hint is float:
+        return lambda raw: float(raw) if type(raw) is int else _scalar(float, raw)
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if origin in (typing.Union, types.UnionType):
+        assert arguments[1:] == (type(None),), "the only union is X | None"
+        present = _decoder(arguments[0])
+        return lambda raw: None if raw is None else present(raw)
+    if origin is tuple:
+        assert arguments[1:] == (...,), "the only sequence is tuple[X, ...]"
+        item = _decoder(arguments[0])
+        return lambda raw: tuple(map(item, _scalar(tuple, raw)))
+    return _record_decoder(hint)
+
+
+def _scalar(kind: type[T], raw: object) -> T:
+    if type(raw) is not kind:
+        raise _mismatch(kind.__name__, raw)
+    return raw
+
+
+def _record_decoder(cls: Any) -> Decoder:
+    hints = typing.get_type_hints(cls)
+    fields = dataclasses.fields(cls)
+    kinds = [_plain(hints[field.name]) for field in fields]
+    decoders = [_decoder(kind) for kind in kinds]
+    required = sum(field.default is dataclasses.MISSING for field in fields)
+    flat = all(kind in _SCALARS for kind in kinds)
+
+    def decode_record(raw: Any) -> Any:
+        if type(raw) is not tuple:
+            raise _mismatch(cls.__name__, raw)
+        if flat and list(map(type, raw)) == kinds:
+            return cls(*raw)
+        if len(raw) < required:
+            raise ProtocolError(f"{cls.__name__} has {len(raw)} fields, and needs {required}")
+        return cls(*map(operator.call, decoders, raw))
+
+    return decode_record

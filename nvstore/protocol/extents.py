@@ -1,0 +1,87 @@
+"""Extents and their copies, and the requests that a storage daemon answers."""
+
+from typing import NewType
+
+from nvstore.protocol.codec import record
+from nvstore.protocol.limits import EXTENT_BYTES
+from nvstore.protocol.request import Access, Done, Effect, Request, request
+
+DeviceId = NewType("DeviceId", int)
+"""A random positive 63-bit number, chosen when the device is formatted."""
+LeaseId = NewType("LeaseId", int)
+Key = NewType("Key", bytes)
+"""Names one stored copy, for ever: a lease's random id, then a serial number of that lease."""
+ExtentId = NewType("ExtentId", bytes)
+"""Drawn from the same serial numbers as keys. It stays when copies move."""
+
+KEY_BYTES = 16
+PLAIN_ENCODING = 0
+
+
+def make_key(lease: LeaseId, serial: int) -> Key:
+    return Key(lease.to_bytes(8) + serial.to_bytes(8))
+
+
+def split_key(key: bytes) -> tuple[LeaseId, int]:
+    return LeaseId(int.from_bytes(key[:8])), int.from_bytes(key[8:])
+
+
+def format_device_id(device: int) -> str:
+    return f"{device:016x}"
+
+
+@record
+class Copy:
+    key: Key
+    device: DeviceId
+    shard: int = 0
+    encoding: int = PLAIN_ENCODING
+
+
+@record
+class Extent:
+    """Immutable bytes. With one data shard and no parity, every copy holds all of them."""
+
+    id: ExtentId
+    size_bytes: int
+    copies: tuple[Copy, ...]
+    digest: bytes
+    """Eight bytes of BLAKE2b for each shard, over that shard's block checksums."""
+    data_shards: int = 1
+    parity_shards: int = 0
+
+
+@request(1, Access.WRITE, Effect.REPEATABLE, payload_bytes=EXTENT_BYTES)
+class Put(Request[Done]):
+    """Store the payload, a whole number of blocks, and answer once it is durable.
+
+    Fails with NoSpace, Corrupt (the payload does not match `checksums`), DeviceFailed, or
+    AlreadyExists (the key holds something else; the same Put again succeeds).
+    """
+
+    device: DeviceId
+    key: Key
+    extent: ExtentId
+    shard: int
+    checksums: bytes
+    encoding: int = PLAIN_ENCODING
+    grant: bytes = b""
+    """Empty on a connection that proved the cluster key."""
+
+
+@record
+class Blocks:
+    """The stored checksums of the blocks in the payload. The reader compares them."""
+
+    checksums: bytes
+
+
+@request(2, Access.READ)
+class Get(Request[Blocks]):
+    """Read blocks of a copy. Fails with CopyMissing, Corrupt or DeviceFailed."""
+
+    device: DeviceId
+    key: Key
+    first_block: int
+    block_count: int
+    grant: bytes = b""

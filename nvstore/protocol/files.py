@@ -1,0 +1,272 @@
+"""Names, attributes and contents of files. Each request acts on its lease's volume."""
+
+import stat
+
+from nvstore.protocol.codec import record
+from nvstore.protocol.extents import Extent
+from nvstore.protocol.limits import ROOT_INODE
+from nvstore.protocol.request import Access, Effect, Request, request
+from nvstore.protocol.slices import Slice
+
+
+@record
+class Attr:
+    inode: int
+    mode: int
+    uid: int
+    gid: int
+    links: int
+    size: int
+    """Bytes of a file or of a link's target; entries of a directory."""
+    stored_bytes: int
+    rdev: int
+    atime_ns: int
+    mtime_ns: int
+    ctime_ns: int
+    data_version: int
+    """Changes whenever the contents do."""
+    round: int
+    """The top directory of the checkpoint that this inode was staged in, or 0."""
+    parent: int
+    """Of a directory."""
+    target: bytes
+    xattrs: int
+    """How many extended attributes it has."""
+
+    @property
+    def is_directory(self) -> bool:
+        return stat.S_ISDIR(self.mode)
+
+    @property
+    def is_file(self) -> bool:
+        return stat.S_ISREG(self.mode)
+
+    @property
+    def is_symlink(self) -> bool:
+        return stat.S_ISLNK(self.mode)
+
+
+@record
+class Entry:
+    parent: int
+    name: bytes
+    inode: int
+    """0 if there is no such name."""
+
+
+@record
+class FileMap:
+    """Every slice of the windows from `start` up to `end`, in order."""
+
+    inode: int
+    data_version: int
+    start: int
+    end: int
+    slices: tuple[Slice, ...]
+    extents: tuple[Extent, ...]
+
+
+@record
+class Facts:
+    """What a request found or changed, which a client may cache until it is recalled."""
+
+    stamp: int
+    """Orders this reply among all replies and recalls."""
+    attrs: tuple[Attr, ...] = ()
+    """The inode that the request was about comes first."""
+    entries: tuple[Entry, ...] = ()
+    maps: tuple[FileMap, ...] = ()
+    more: bool = False
+    """A listing goes on after its last entry."""
+
+
+@request(50, Access.READ)
+class Lookup(Request[Facts]):
+    """A missing name is a fact too: an entry with inode 0, and no attributes."""
+
+    parent: int
+    name: bytes
+
+
+@request(51, Access.READ)
+class Resolve(Request[Facts]):
+    """Walk a path. An absolute path or link starts at the top of the volume."""
+
+    path: bytes
+    follow: bool = True
+    start: int = ROOT_INODE
+
+
+@request(52, Access.READ)
+class GetAttr(Request[Facts]):
+    inode: int
+
+
+@request(53, Access.READ)
+class List(Request[Facts]):
+    """Entries after a name, in byte order. `attrs` has the directory, then one for each entry."""
+
+    directory: int
+    after: bytes
+    limit: int
+    with_maps: bool = False
+
+
+@request(54, Access.WRITE, Effect.ONCE)
+class Create(Request[Facts]):
+    """Make an inode of any type. With no name, it is a file that the lease holds open."""
+
+    parent: int
+    name: bytes
+    mode: int
+    uid: int
+    gid: int
+    rdev: int = 0
+    target: bytes = b""
+
+
+@request(55, Access.WRITE, Effect.ONCE)
+class MakeDirectories(Request[Facts]):
+    path: bytes
+    mode: int
+    uid: int
+    gid: int
+    start: int = ROOT_INODE
+
+
+@request(56, Access.WRITE, Effect.ONCE)
+class Link(Request[Facts]):
+    inode: int
+    parent: int
+    name: bytes
+    replace: bool = False
+
+
+@request(57, Access.WRITE, Effect.ONCE)
+class Remove(Request[Facts]):
+    parent: int
+    name: bytes
+    directory: bool
+
+
+@request(58, Access.WRITE, Effect.ONCE)
+class Rename(Request[Facts]):
+    parent: int
+    name: bytes
+    new_parent: int
+    new_name: bytes
+    no_replace: bool = False
+    exchange: bool = False
+
+
+@request(59, Access.WRITE, Effect.ONCE)
+class SetAttr(Request[Facts]):
+    inode: int
+    mode: int | None = None
+    uid: int | None = None
+    gid: int | None = None
+    size: int | None = None
+    atime_ns: int | None = None
+    mtime_ns: int | None = None
+
+
+@request(60, Access.WRITE)
+class CheckWritable(Request[Facts]):
+    """Fail as a write to this file would."""
+
+    inode: int
+
+
+@request(61, Access.READ)
+class GetMap(Request[Facts]):
+    """The map of at least the first window of the range, and as much more as fits a reply."""
+
+    inode: int
+    start: int
+    end: int
+
+
+@record
+class Committed:
+    facts: Facts
+    previous_version: int
+    slices: tuple[Slice, ...]
+    """As they were applied, with appends given their offsets."""
+
+
+@request(62, Access.WRITE, Effect.ONCE)
+class Commit(Request[Committed]):
+    """Make durable extents part of a file. The slices apply in order, all or none."""
+
+    inode: int
+    extents: tuple[Extent, ...]
+    slices: tuple[Slice, ...]
+
+
+@request(63, Access.WRITE, Effect.ONCE)
+class Allocate(Request[Facts]):
+    inode: int
+    offset: int
+    length: int
+    zero: bool
+    keep_size: bool
+
+
+@record
+class Copied:
+    facts: Facts
+    length: int
+
+
+@request(64, Access.WRITE, Effect.ONCE)
+class CopyRange(Request[Copied]):
+    """Share extents between files. It may copy less than was asked."""
+
+    source: int
+    source_offset: int
+    inode: int
+    offset: int
+    length: int
+
+
+@record
+class Position:
+    offset: int
+
+
+@request(65, Access.READ)
+class Seek(Request[Position]):
+    """Find the next hole, or the next data."""
+
+    inode: int
+    offset: int
+    hole: bool
+
+
+@record
+class Xattrs:
+    values: tuple[bytes, ...]
+
+
+@request(66, Access.READ)
+class GetXattr(Request[Xattrs]):
+    """One value, or none if the attribute is not set."""
+
+    inode: int
+    name: bytes
+
+
+@request(67, Access.READ)
+class ListXattrs(Request[Xattrs]):
+    inode: int
+
+
+@request(68, Access.WRITE, Effect.ONCE)
+class SetXattr(Request[Facts]):
+    """A value of None removes the attribute."""
+
+    inode: int
+    name: bytes
+    value: bytes | None
+    must_exist: bool = False
+    must_be_new: bool = False

@@ -1,0 +1,66 @@
+"""Leases: a client's keys, open files, locks and right to cache."""
+
+from nvstore.protocol.codec import record
+from nvstore.protocol.extents import LeaseId
+from nvstore.protocol.request import Access, Done, Effect, Request, request
+from nvstore.protocol.volumes import VolumeId
+
+
+@record
+class Granted:
+    lease: LeaseId
+    volume: VolumeId
+    copies: int
+
+
+@request(40, Access.ANY, Effect.REPEATABLE)
+class OpenLease(Request[Granted]):
+    """File requests act on the volume, or the snapshot, of the lease that they come under."""
+
+    volume: str
+    """Empty for a lease that only administers."""
+    snapshot: str
+    host: str
+    pid: int
+    version: str
+    io_timeout_s: float
+    caches: bool = False
+    volume_id: int = 0
+    """Takes the place of `volume` when a client that lost its lease takes a new one."""
+    mount: str = ""
+    """Identifies a mount point on one boot of one host. See `EndDeadMount`."""
+
+
+@request(41, Access.ANY, Effect.REPEATABLE)
+class CloseLease(Request[Done]):
+    pass
+
+
+@record
+class Renewed:
+    """Cached facts older than `stamp` are void: those about `recalled`, or all of them."""
+
+    stamp: int
+    recalled: tuple[int, ...] = ()
+    everything: bool = False
+
+
+@request(42, Access.ANY)
+class Renew(Request[Renewed]):
+    """Answered when there is something to recall, or after the renewal interval."""
+
+    acknowledged: int
+    """The stamp of the last reply that the client has acted on."""
+
+
+@request(43, Access.READ, Effect.ONCE)
+class UpdateLease(Request[Done]):
+    opened: tuple[int, ...] = ()
+    closed: tuple[int, ...] = ()
+    keys_closed_below: int = 0
+    """No key with a lower serial number will be committed any more."""
+
+
+@request(44, Access.WRITE, Effect.ONCE)
+class EndDeadMount(Request[Done]):
+    """End the other leases of the caller's mount point, whose process it has found dead."""

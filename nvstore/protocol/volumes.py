@@ -1,0 +1,136 @@
+"""Volumes and their snapshots."""
+
+import enum
+from typing import NewType
+
+from nvstore.protocol.codec import record
+from nvstore.protocol.request import Access, Done, Effect, Request, request
+
+VolumeId = NewType("VolumeId", int)
+
+DEFAULT_UNDELETE_S = 86400.0
+
+
+class VolumeState(enum.StrEnum):
+    READY = "ready"
+    CLONING = "cloning"
+    RESTORING = "restoring"
+    DELETED = "deleted"
+    PURGING = "purging"
+
+
+@record
+class VolumeInfo:
+    id: VolumeId
+    name: str
+    state: str
+    copies: int
+    size_bytes: int
+    """The quota, or 0 for none."""
+    used_bytes: int
+    """File bytes in the live volume, counted once and without holes."""
+    inodes: int
+    created_ns: int
+    snapshots: int = 0
+    snapshot_every_s: float = 0.0
+    snapshot_keep: int = 0
+    purge_at_ns: int = 0
+    """Until when a deleted volume can be undeleted."""
+
+
+@record
+class Volumes:
+    volumes: tuple[VolumeInfo, ...]
+
+
+@request(20, Access.ADMIN, Effect.ONCE)
+class CreateVolume(Request[VolumeInfo]):
+    name: str
+    copies: int
+    size_bytes: int = 0
+    uid: int = 0
+    gid: int = 0
+
+
+@request(21, Access.ADMIN)
+class ListVolumes(Request[Volumes]):
+    deleted: bool = False
+    """List those that can still be undeleted, too."""
+
+
+@request(22, Access.READ)
+class GetVolume(Request[VolumeInfo]):
+    name: str = ""
+    """Empty for the volume of the caller's lease."""
+
+
+@request(23, Access.ADMIN, Effect.ONCE)
+class UpdateVolume(Request[VolumeInfo]):
+    """Change the fields that are not None."""
+
+    name: str
+    size_bytes: int | None = None
+    new_name: str | None = None
+    snapshot_every_s: float | None = None
+    snapshot_keep: int | None = None
+
+
+@request(24, Access.ADMIN, Effect.ONCE)
+class DeleteVolume(Request[Done]):
+    """With no `undelete_s`, also frees a volume of this name that was deleted before."""
+
+    name: str
+    undelete_s: float = DEFAULT_UNDELETE_S
+
+
+@request(25, Access.ADMIN, Effect.ONCE)
+class UndeleteVolume(Request[VolumeInfo]):
+    name: str
+
+
+@request(26, Access.ADMIN, Effect.ONCE)
+class CloneVolume(Request[VolumeInfo]):
+    """Begin a clone. The new volume is `cloning` until its rows are copied."""
+
+    name: str
+    snapshot: str
+    new_name: str
+
+
+@record
+class SnapshotInfo:
+    volume: str
+    name: str
+    created_ns: int
+    used_bytes: int
+    scheduled: bool = False
+
+
+@record
+class Snapshots:
+    snapshots: tuple[SnapshotInfo, ...]
+
+
+@request(30, Access.WRITE, Effect.ONCE)
+class CreateSnapshot(Request[SnapshotInfo]):
+    volume: str
+    name: str
+
+
+@request(31, Access.READ)
+class ListSnapshots(Request[Snapshots]):
+    volume: str
+
+
+@request(32, Access.ADMIN, Effect.ONCE)
+class DeleteSnapshot(Request[Done]):
+    volume: str
+    name: str
+
+
+@request(33, Access.ADMIN, Effect.ONCE)
+class RestoreSnapshot(Request[Done]):
+    """Begin a restore. The volume is `restoring`, and its clients wait, until it is done."""
+
+    volume: str
+    name: str

@@ -1,0 +1,1 @@
+"""Authenticated requests and replies over a byte stream."""

@@ -1,0 +1,197 @@
+"""The calling side: many requests in flight on a connection that is made when needed."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import trio
+
+from nvstore.base.address import Address
+from nvstore.base.buffers import Bytes
+from nvstore.base.cluster_file import ClusterFile
+from nvstore.base.errors import Error, InvalidArgument, ProtocolError, Unreachable, rebuild
+from nvstore.base.system import System
+from nvstore.protocol import codec
+from nvstore.protocol.frames import NO_ORIGIN, Header, Kind, Origin, pack_frame
+from nvstore.protocol.request import Failure, Request
+from nvstore.rpc import handshake
+from nvstore.rpc.framing import FramedStream
+from nvstore.rpc.transport import Network, Stream, TcpNetwork
+
+R = TypeVar("R")
+
+SILENCE_S = 5
+"""A server that owes a reply speaks every second, so this much silence means it is gone."""
+
+
+@dataclass(frozen=True, slots=True)
+class Endpoint:
+    """All that a process needs to talk to its cluster."""
+
+    cluster: ClusterFile
+    network: Network = field(default_factory=TcpNetwork)
+    system: System = field(default_factory=System)
+
+
+@dataclass(slots=True)
+class _Call:
+    reply_type: type
+    into: Sequence[memoryview]
+    answered: trio.Event = field(default_factory=trio.Event)
+    reply: Any = None
+    error: Error | None = None
+
+
+class _Connection:
+    def __init__(self, stream: Stream) -> None:
+        self.frames = FramedStream(stream)
+        self.failure: Error | None = None
+        self._calls: dict[int, _Call] = {}
+        self._numbers = itertools.count(1)
+        self._filling: _Call | None = None
+        self._scope = trio.CancelScope()
+
+    async def run(self) -> None:
+        try:
+            with self._scope:
+                async with trio.open_nursery() as nursery:
+                    nursery.start_soon(self._end_on_silence)
+                    try:
+                        while True:
+                            await self._receive_reply(await self.frames.receive_header())
+                    except Error as error:
+                        self.fail(str(error))
+        finally:
+            self.fail(f"the connection to {self.frames.stream.peer} was closed")
+
+    def fail(self, cause: str) -> None:
+        if self.failure is None:
+            self.failure = Unreachable(cause)
+            self._scope.cancel()
+            self.frames.stream.close()
+            for call in self._calls.values():
+                call.error = self.failure
+                call.answered.set()
+
+    async def call(
+        self,
+        request: Request[Any],
+        origin: Origin,
+        payload: Sequence[Bytes],
+        into: Sequence[memoryview],
+    ) -> Any:
+        try:
+            body = codec.encode(request)
+        except (OverflowError, TypeError, UnicodeError) as error:
+            raise InvalidArgument(f"a value cannot be sent: {error}") from None
+        number = next(self._numbers)
+        frame = pack_frame(Kind.REQUEST, number, body, sum(map(len, payload)), request.CODE, origin)
+        call = self._calls[number] = _Call(request.REPLY, into)
+        try:
+            await self.frames.send(frame, payload)
+            await call.answered.wait()
+        finally:
+            self._calls.pop(number, None)
+            if self._filling is call:  # The caller takes its buffers back now.
+                self.fail("a reply was abandoned while it arrived")
+        if call.error is not None:
+            raise call.error.again()
+        return call.reply
+
+    async def _receive_reply(self, header: Header) -> None:
+        body = await self.frames.receive_body(header)
+        call = self._calls.get(header.call)
+        if header.kind == Kind.WORKING or call is None:
+            await self.frames.discard(header.payload_bytes)
+            return
+        if header.kind == Kind.FAILURE and not header.payload_bytes:
+            failure = codec.decode(Failure, body)
+            call.error = rebuild(failure.name, failure.errno, failure.message)
+        elif header.kind == Kind.REPLY and header.payload_bytes == sum(map(len, call.into)):
+            call.reply = codec.decode(call.reply_type, body)
+            self._filling = call
+            for buffer in call.into:
+                await self.frames.receive_into(buffer)
+            self._filling = None
+        else:
+            raise ProtocolError(f"{self.frames.stream.peer} sent a reply of the wrong shape")
+        self._calls.pop(header.call, None)
+        call.answered.set()
+
+    async def _end_on_silence(self) -> None:
+        # Counts checks, not seconds, so that a pause of this process is not blamed on the peer.
+        silent_checks, heard_at = 0, self.frames.received_at
+        while silent_checks < SILENCE_S:
+            await trio.sleep(1)
+            waiting = bool(self._calls) and self.frames.received_at == heard_at
+            silent_checks, heard_at = silent_checks + 1 if waiting else 0, self.frames.received_at
+        self.fail(f"{self.frames.stream.peer} has not answered for {SILENCE_S} s")
+
+
+class Channel:
+    """Requests to one server, which may have several addresses. It never retries a request."""
+
+    def __init__(
+        self, endpoint: Endpoint, addresses: Sequence[Address], nursery: trio.Nursery
+    ) -> None:
+        self._endpoint = endpoint
+        self._addresses = list(addresses)
+        self._nursery = nursery
+        self._connection: _Connection | None = None
+        self._connecting = trio.Lock()
+        self._refusal: Error | None = None
+
+    async def call(
+        self,
+        request: Request[R],
+        origin: Origin = NO_ORIGIN,
+        payload: Sequence[Bytes] = (),
+        into: Sequence[memoryview] = (),
+    ) -> R:
+        """Send `payload` after the request, and fill `into` with the reply's payload.
+
+        Raises the server's error, or Unreachable. Neither buffer is touched after it returns.
+        """
+        connection = self._connection
+        if connection is None or connection.failure is not None:
+            connection = await self._connect()
+        reply: R = await connection.call(request, origin, payload, into)
+        return reply
+
+    async def local_host(self) -> str:
+        """Return this host's address on the route to the server."""
+        return (await self._connect()).frames.stream.local_host
+
+    def disconnect(self) -> None:
+        """Fail the calls in flight. A later call connects again."""
+        if self._connection is not None:
+            self._connection.fail("the connection was closed")
+
+    async def _connect(self) -> _Connection:
+        earlier_refusal = self._refusal
+        async with self._connecting:
+            if self._connection is not None and self._connection.failure is None:
+                return self._connection
+            if self._refusal is earlier_refusal:  # Else an attempt failed while this one queued.
+                for _ in range(len(self._addresses)):
+                    try:
+                        self._connection = _Connection(await self._dial(self._addresses[0]))
+                    except Error as error:
+                        self._refusal = error.again()
+                        self._addresses.append(self._addresses.pop(0))
+                    else:
+                        self._nursery.start_soon(self._connection.run)
+                        return self._connection
+            raise (self._refusal or Unreachable("the server has no address")).again()
+
+    async def _dial(self, address: Address) -> Stream:
+        with trio.move_on_after(handshake.TIMEOUT_S):
+            stream = await self._endpoint.network.connect(address)
+            try:
+                await handshake.introduce(stream, self._endpoint.cluster, self._endpoint.system)
+            except BaseException:
+                stream.close()
+                raise
+            return stream
+        raise Unreachable(f"{address} did not answer within {handshake.TIMEOUT_S:g} s")

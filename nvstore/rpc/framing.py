@@ -1,0 +1,88 @@
+"""Frames on a stream. Payloads go between the socket and their owner's memory directly."""
+
+from collections.abc import Sequence
+
+import trio
+
+from nvstore.base.buffers import Bytes
+from nvstore.base.units import KIB, MIB
+from nvstore.protocol.frames import HEADER_BYTES, Header, check_body, unpack_header
+from nvstore.rpc.transport import Stream
+
+_STAGING_BYTES = 16 * KIB
+_BYTES_PER_TURN = 4 * MIB
+"""A stream that never runs dry still lets other tasks run after this much."""
+
+
+class FramedStream:
+    """Any task may send. One task receives: a header, its body, then its payload."""
+
+    def __init__(self, stream: Stream) -> None:
+        self.stream = stream
+        self.received_at = self.sent_at = trio.current_time()
+        self._sending = trio.StrictFIFOLock()
+        self._staging = memoryview(bytearray(_STAGING_BYTES))
+        self._start = self._end = 0
+        self._turn_bytes = 0
+
+    @property
+    def is_sending(self) -> bool:
+        return self._sending.locked()
+
+    async def send(self, frame: bytes, payload: Sequence[Bytes] = ()) -> None:
+        """If this is cancelled in mid-frame the stream is closed, since nothing can follow."""
+        try:
+            self._sending.acquire_nowait()
+        except trio.WouldBlock:
+            await self._sending.acquire()
+        try:
+            await self.stream.send([frame, *payload])
+        except BaseException:
+            self.stream.close()
+            raise
+        finally:
+            self.sent_at = trio.current_time()
+            self._sending.release()
+
+    async def receive_header(self) -> Header:
+        return unpack_header(await self._take(HEADER_BYTES))
+
+    async def receive_body(self, header: Header) -> memoryview:
+        """The result is valid until the next receive."""
+        if header.body_bytes <= _STAGING_BYTES:
+            body = await self._take(header.body_bytes)
+        else:
+            body = memoryview(bytearray(header.body_bytes))
+            await self.receive_into(body)
+        check_body(header, body)
+        return body
+
+    async def receive_into(self, buffer: memoryview) -> None:
+        filled = min(len(buffer), self._end - self._start)
+        buffer[:filled] = self._staging[self._start : self._start + filled]
+        self._start += filled
+        while filled < len(buffer):
+            filled += await self._receive_some(buffer[filled:])
+
+    async def discard(self, size_bytes: int) -> None:
+        while size_bytes:
+            size_bytes -= len(await self._take(min(size_bytes, _STAGING_BYTES)))
+
+    async def _take(self, size_bytes: int) -> memoryview:
+        staged = self._end - self._start
+        if staged < size_bytes:
+            self._staging[:staged] = self._staging[self._start : self._end]
+            self._start, self._end = 0, staged
+            while self._end < size_bytes:
+                self._end += await self._receive_some(self._staging[self._end :])
+        self._start += size_bytes
+        return self._staging[self._start - size_bytes : self._start]
+
+    async def _receive_some(self, buffer: memoryview) -> int:
+        if self._turn_bytes >= _BYTES_PER_TURN:
+            self._turn_bytes = 0
+            await trio.lowlevel.checkpoint()
+        count = await self.stream.receive_into(buffer)
+        self._turn_bytes += count
+        self.received_at = trio.current_time()
+        return count

@@ -1,0 +1,208 @@
+"""The answering side. A bad frame or a stalled peer ends that connection alone."""
+
+import contextlib
+import logging
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import trio
+
+from nvstore.base.buffers import Budget, BufferPool, Bytes
+from nvstore.base.errors import Error, ProtocolError, Unreachable, Unsupported
+from nvstore.base.units import KIB, MIB
+from nvstore.protocol import codec
+from nvstore.protocol.frames import Header, Kind, Origin, pack_frame
+from nvstore.protocol.request import Failure, Request
+from nvstore.rpc import handshake
+from nvstore.rpc.client import Endpoint
+from nvstore.rpc.framing import FramedStream
+from nvstore.rpc.transport import Listener, Stream
+
+log = logging.getLogger(__name__)
+
+MAX_HANDSHAKES = 1024
+MAX_CALLS_PER_CONNECTION = 4096
+STALL_S = 10
+"""A peer that stops in mid-frame, sending or receiving, holds buffers for no longer."""
+
+_BODY_BUDGET_BYTES = 32 * MIB
+_UNCOUNTED_BODY_BYTES = 16 * KIB
+
+
+@dataclass(slots=True, eq=False)
+class Peer:
+    address: str
+    connected: bool = True
+
+
+@dataclass(slots=True)
+class Call:
+    """One request being answered. Its buffers return to the pool once the reply is sent."""
+
+    peer: Peer
+    origin: Origin
+    pool: BufferPool
+    payload: memoryview = field(default_factory=lambda: memoryview(b""))
+    reply_payload: Sequence[Bytes] = ()
+    borrowed: list[memoryview] = field(default_factory=list)
+
+    async def borrow(self, size_bytes: int) -> memoryview:
+        """Wait for an aligned buffer. Borrow at most once a call, or the pool can deadlock."""
+        self.borrowed.append(await self.pool.take(size_bytes))
+        return self.borrowed[-1]
+
+    def release(self) -> None:
+        while self.borrowed:
+            self.pool.give(self.borrowed.pop())
+
+
+Handler = Callable[[Call, Any], Awaitable[object]]
+"""Returns the reply or raises an Error. It is cancelled if its connection ends."""
+
+
+class Server:
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        handlers: Mapping[type[Request[Any]], Handler],
+        payload_budget_bytes: int = 0,
+    ) -> None:
+        self.endpoint = endpoint
+        self.routes = {kind.CODE: (kind, handler) for kind, handler in handlers.items()}
+        self.pool = BufferPool(payload_budget_bytes)
+        self.bodies = Budget(_BODY_BUDGET_BYTES)
+        self._handshakes = trio.Semaphore(MAX_HANDSHAKES)
+
+    async def serve(self, listener: Listener) -> None:
+        """Run until cancelled, then close the listener and every connection."""
+        with contextlib.closing(listener):
+            async with trio.open_nursery() as nursery:
+                while True:
+                    await self._handshakes.acquire()
+                    nursery.start_soon(self._serve_stream, await listener.accept())
+
+    async def _serve_stream(self, stream: Stream) -> None:
+        with contextlib.closing(stream):
+            try:
+                with trio.fail_after(handshake.TIMEOUT_S):
+                    await handshake.admit(stream, self.endpoint.cluster, self.endpoint.system)
+            except (Unreachable, trio.TooSlowError):
+                return
+            except Error as error:
+                log.warning("refused a connection: %s", error)
+                return
+            finally:
+                self._handshakes.release()
+            await _Connection(self, stream).run()
+
+
+class _Connection:
+    def __init__(self, server: Server, stream: Stream) -> None:
+        self._server = server
+        self._frames = FramedStream(stream)
+        self._peer = Peer(stream.peer)
+        self._slots = trio.Semaphore(MAX_CALLS_PER_CONNECTION)
+        self._in_frame = False
+
+    async def run(self) -> None:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._show_life)
+            nursery.start_soon(self._end_on_stall)
+            try:
+                while True:
+                    await self._receive_call(await self._frames.receive_header(), nursery)
+            except Unreachable:
+                pass
+            except ProtocolError as error:
+                log.warning("ended the connection from %s: %s", self._peer.address, error)
+            finally:
+                self._peer.connected = False
+                self._frames.stream.close()
+                nursery.cancel_scope.cancel()
+
+    async def _receive_call(self, header: Header, nursery: trio.Nursery) -> None:
+        kind, handler = self._server.routes.get(header.code, (None, _refuse_unknown))
+        if header.kind != Kind.REQUEST or (kind and header.payload_bytes > kind.PAYLOAD_BYTES):
+            raise ProtocolError("a frame is not a request, or has too much payload")
+        try:
+            self._slots.acquire_nowait()
+        except trio.WouldBlock:
+            await self._slots.acquire()
+        call = Call(self._peer, header.origin, self._server.pool)
+        if kind is None:
+            await self._in_time(self._frames.discard(header.body_bytes + header.payload_bytes))
+            request: object = header.code
+        else:
+            request = await self._receive_request(header, kind)
+            if header.payload_bytes:
+                call.payload = await call.borrow(header.payload_bytes)
+                try:
+                    await self._in_time(self._frames.receive_into(call.payload))
+                except BaseException:
+                    call.release()
+                    raise
+        nursery.start_soon(self._answer, header.call, handler, call, request)
+
+    async def _receive_request(self, header: Header, kind: type[Request[Any]]) -> Request[Any]:
+        counted = header.body_bytes > _UNCOUNTED_BODY_BYTES
+        if counted:
+            await self._server.bodies.take(header.body_bytes)
+        try:
+            return codec.decode(kind, await self._in_time(self._frames.receive_body(header)))
+        finally:
+            if counted:
+                self._server.bodies.give(header.body_bytes)
+
+    async def _in_time(self, receiving: Awaitable[Any]) -> Any:
+        self._in_frame = True
+        try:
+            return await receiving
+        finally:
+            self._in_frame = False
+
+    async def _answer(self, number: int, handler: Handler, call: Call, request: object) -> None:
+        try:
+            try:
+                body = codec.encode(await handler(call, request))
+                payload = call.reply_payload
+                frame = pack_frame(Kind.REPLY, number, body, sum(map(len, payload)))
+            except Exception as error:
+                frame, payload = pack_frame(Kind.FAILURE, number, _describe(error, request)), ()
+            await self._frames.send(frame, payload)
+        except Unreachable:
+            pass  # The receiving task finds the stream closed, and ends the connection.
+        finally:
+            call.release()
+            self._slots.release()
+
+    async def _show_life(self) -> None:
+        with contextlib.suppress(Unreachable):
+            while True:
+                await trio.sleep(1)
+                owing = self._slots.value < MAX_CALLS_PER_CONNECTION
+                if owing and trio.current_time() - self._frames.sent_at > 0.5:
+                    await self._frames.send(pack_frame(Kind.WORKING, 0))
+
+    async def _end_on_stall(self) -> None:
+        frames, stalled_in, stalled_out = self._frames, 0, 0
+        while max(stalled_in, stalled_out) < STALL_S:
+            received_at, sent_at = frames.received_at, frames.sent_at
+            await trio.sleep(1)
+            stalled_in = (
+                stalled_in + 1 if self._in_frame and frames.received_at == received_at else 0
+            )
+            stalled_out = stalled_out + 1 if frames.is_sending and frames.sent_at == sent_at else 0
+        log.warning("ended the connection from %s: it stalled in mid-frame", self._peer.address)
+        frames.stream.close()
+
+
+async def _refuse_unknown(call: Call, code: int) -> object:
+    raise Unsupported(f"this server does not answer request {code}; check its address and version")
+
+
+def _describe(error: Exception, request: object) -> bytes:
+    if not isinstance(error, Error):
+        log.error("%s failed", type(request).__name__, exc_info=error)
+        error = Error(f"internal error in the server: {error!r:.200}")
+    return codec.encode(Failure(type(error).__name__, error.errno or 0, str(error)))

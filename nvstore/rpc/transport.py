@@ -1,0 +1,170 @@
+"""Byte streams, and the TCP network that provides them. A simulation brings its own network."""
+
+import errno
+import os
+import socket
+import weakref
+from collections.abc import Sequence
+from typing import Protocol
+
+import trio
+
+from nvstore.base.address import Address
+from nvstore.base.buffers import Bytes, skip_bytes
+from nvstore.base.errors import Error, Unreachable
+
+_MAX_VECTORS = 1024
+_KEEPALIVE = {socket.TCP_KEEPIDLE: 30, socket.TCP_KEEPINTVL: 10, socket.TCP_KEEPCNT: 6}
+_OUT_OF_RESOURCES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
+
+
+class Stream(Protocol):
+    """Both directions raise Unreachable once the stream is closed or broken."""
+
+    peer: str
+    local_host: str
+
+    async def send(self, buffers: Sequence[Bytes]) -> None: ...
+
+    async def receive_into(self, buffer: memoryview) -> int:
+        """Wait for at least one byte."""
+
+    def close(self) -> None: ...
+
+
+class Listener(Protocol):
+    address: Address
+
+    async def accept(self) -> Stream: ...
+
+    def close(self) -> None: ...
+
+
+class Network(Protocol):
+    async def connect(self, address: Address) -> Stream: ...
+
+    async def listen(self, address: Address) -> Listener: ...
+
+
+# A forked child must not keep its parent's connections alive: their end is how a server learns
+# that a rank has died.
+_OPEN_SOCKETS: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
+
+
+def _close_inherited_sockets() -> None:
+    for inherited in list(_OPEN_SOCKETS):
+        inherited.close()
+
+
+os.register_at_fork(after_in_child=_close_inherited_sockets)
+
+
+class TcpStream:
+    """Goes to the scheduler only when the socket would block, which `trio.socket` does not."""
+
+    def __init__(self, connected: socket.socket, peer: str) -> None:
+        connected.setblocking(False)
+        connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        connected.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for option, value in _KEEPALIVE.items():
+            connected.setsockopt(socket.IPPROTO_TCP, option, value)
+        _OPEN_SOCKETS.add(connected)
+        self._socket = connected
+        self._drained = True
+        self.peer = peer
+        self.local_host: str = connected.getsockname()[0]
+
+    async def send(self, buffers: Sequence[Bytes]) -> None:
+        try:
+            while buffers:
+                try:
+                    sent = self._socket.sendmsg(buffers[:_MAX_VECTORS], (), socket.MSG_NOSIGNAL)
+                except BlockingIOError:
+                    sent = 0
+                if buffers := skip_bytes(buffers, sent):
+                    await trio.lowlevel.wait_writable(self._socket)
+        except (OSError, trio.ClosedResourceError) as error:
+            raise self._broken(error) from None
+
+    async def receive_into(self, buffer: memoryview) -> int:
+        try:
+            while True:
+                if self._drained and self._socket.fileno() >= 0:
+                    await trio.lowlevel.wait_readable(self._socket)
+                try:
+                    count = self._socket.recv_into(buffer)
+                    break
+                except BlockingIOError:
+                    self._drained = True
+        except (OSError, trio.ClosedResourceError) as error:
+            raise self._broken(error) from None
+        if not count:
+            raise Unreachable(f"{self.peer} closed the connection")
+        self._drained = count < len(buffer)
+        return count
+
+    def close(self) -> None:
+        _close(self._socket)
+
+    def _broken(self, error: Exception) -> Unreachable:
+        cause = getattr(error, "strerror", None) or "closed"
+        return Unreachable(f"the connection to {self.peer} broke: {cause}")
+
+
+class TcpListener:
+    def __init__(self, listening: socket.socket, host: str) -> None:
+        listening.setblocking(False)
+        self._socket = listening
+        self.address = Address(host, listening.getsockname()[1])
+
+    async def accept(self) -> Stream:
+        while True:
+            await trio.lowlevel.wait_readable(self._socket)
+            try:
+                connected, peer = self._socket.accept()
+                return TcpStream(connected, str(Address(*peer[:2])))
+            except OSError as error:  # accept(2) passes on the errors of the new connection.
+                if error.errno in _OUT_OF_RESOURCES:
+                    await trio.sleep(0.1)
+
+    def close(self) -> None:
+        _close(self._socket)
+
+
+class TcpNetwork:
+    async def connect(self, address: Address) -> Stream:
+        try:
+            stream = await trio.open_tcp_stream(address.host, address.port)
+            family = stream.socket.family
+            connected = socket.socket(family, fileno=stream.socket.detach())
+            return TcpStream(connected, str(address))
+        except (OSError, UnicodeError) as error:
+            raise Unreachable(f"cannot connect to {address}: {_cause(error)}") from None
+
+    async def listen(self, address: Address) -> Listener:
+        try:
+            found = await trio.socket.getaddrinfo(
+                address.host, address.port, type=socket.SOCK_STREAM
+            )
+            family, _, _, _, bound = found[0]
+            listening = socket.create_server(
+                bound, family=family, backlog=4096, dualstack_ipv6=address.host == "::"
+            )
+        except (OSError, UnicodeError) as error:
+            raise Error(f"cannot listen on {address}: {_cause(error)}") from None
+        return TcpListener(listening, address.host)
+
+
+def _close(open_socket: socket.socket) -> None:
+    if open_socket.fileno() >= 0:
+        trio.lowlevel.notify_closing(open_socket)
+        open_socket.close()
+
+
+def _cause(error: BaseException) -> str:
+    error = error.__cause__ or error
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    if isinstance(error, OSError) and error.errno:
+        return os.strerror(error.errno) if error.errno > 0 else str(error.strerror)
+    return str(error)

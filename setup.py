@@ -1,0 +1,9 @@
+"""The C extensions. Everything else about the build is in pyproject.toml."""
+
+from setuptools import Extension, setup
+
+setup(
+    ext_modules=[
+        Extension("nvstore.base._checksum", ["nvstore/base/_checksum.c"], libraries=["isal"]),
+    ]
+)
