@@ -1,0 +1,3 @@
+from nvstore_client.cli.main import main
+
+main()

@@ -1,0 +1,60 @@
+"""`nvstore local`: a cluster on this machine, to try things and to test."""
+
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from nvstore.base.errors import InvalidArgument, Unsupported
+from nvstore_client.cli.local_cluster import LocalCluster
+from nvstore_client.cli.options import Json, number_option, path_argument, size_option
+from nvstore_client.cli.output import counted, print_json, say
+
+commands = typer.Typer(name="local", help="Run a whole cluster on this machine.")
+
+Directory = Annotated[str, path_argument("DIR", "Holds the cluster's devices, configs and logs.")]
+
+
+@commands.command()
+def up(
+    directory: Directory,
+    nodes: Annotated[int | None, number_option("Storage daemons. Default: 3.", 1, 64)] = None,
+    size: Annotated[int | None, size_option("Of each node's device file. Default: 4G.")] = None,
+    database: Annotated[
+        str | None,
+        typer.Option(metavar="URL", help="A path, or sqlite:///PATH. Default: DIR/meta.db."),
+    ] = None,
+    meta_servers: Annotated[int, number_option("Metadata servers. Only 1 so far.", 1)] = 1,
+    as_json: Json = False,
+) -> None:
+    """Start a cluster, or restart what is dead in it."""
+    if meta_servers > 1:
+        raise Unsupported("standby metadata servers are not supported yet; use --meta-servers 1")
+    cluster = LocalCluster(Path(directory))
+    cluster.up(nodes, size, None if database is None else _sqlite_path(database))
+    daemons = [cluster.meta, *cluster.nodes()]
+    if as_json:
+        running = [{"name": d.name, "pid": d.pid(), "address": str(d.address())} for d in daemons]
+        print_json({"cluster": cluster.cluster_path, "daemons": running})
+    else:
+        say(f"The cluster is up, with {counted(len(daemons) - 1, 'node')}. To use it:")
+        say(f"export NVSTORE_CLUSTER={shlex.quote(str(cluster.cluster_path))}")
+
+
+@commands.command()
+def down(directory: Directory) -> None:
+    """Stop the cluster's daemons, and keep its data."""
+    cluster = LocalCluster(Path(directory))
+    say(f"Stopped {counted(cluster.down(), 'daemon')}. The data stays in {cluster.directory}.")
+
+
+def _sqlite_path(url: str) -> Path:
+    scheme, separator, path = url.partition("://")
+    if not separator:
+        path = url
+    elif scheme != "sqlite":  # The rest of the URL may hold a password.
+        raise Unsupported(f"{scheme} databases are not supported yet; leave out --database")
+    if not path:
+        raise InvalidArgument("--database names no file; write sqlite:///PATH")
+    return Path(path).resolve()
