@@ -1,0 +1,118 @@
+"""The `nvstored` command. Each subcommand imports only what it runs, to start quickly."""
+
+import argparse
+import json
+import sys
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import NoReturn
+
+from nvstore.base.errors import BadConfig, Error, InvalidArgument
+from nvstore.base.text import printable
+from nvstore.base.units import format_size, parse_size
+from nvstore.base.version import VERSION
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"nvstored: {printable(message)}; see `{self.prog} --help`\n")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    options = _build_parser().parse_args(argv)
+    try:
+        options.run(options)
+    except OSError as error:
+        print(f"nvstored: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+def _build_parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="nvstored", description="The nvstore daemons.")
+    parser.add_argument("--version", action="version", version=f"nvstored {VERSION}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, run, summary in (
+        ("meta", _run_meta, "Run a metadata server."),
+        ("storage", _run_storage, "Serve this node's devices."),
+    ):
+        command = commands.add_parser(name, help=summary, description=summary)
+        command.add_argument(
+            "--config", type=Path, required=True, metavar="FILE", help=f"the {name}.toml to use"
+        )
+        command.add_argument("--check", action="store_true", help="check the config and exit")
+        command.set_defaults(run=run)
+    summary = "Make a block device or a file an empty device of a cluster."
+    command = commands.add_parser("format", help=summary, description=summary)
+    command.add_argument("path", type=Path, metavar="PATH")
+    command.add_argument(
+        "--cluster", metavar="FILE", help="default: $NVSTORE_CLUSTER, else the system's file"
+    )
+    command.add_argument("--size", type=_size, help="create or resize a file, such as 4G")
+    command.add_argument("--force", action="store_true", help="erase what PATH holds")
+    command.add_argument("--json", action="store_true", help="report as JSON")
+    command.set_defaults(run=_run_format)
+    return parser
+
+
+def _size(text: str) -> int:
+    try:
+        return parse_size(text)
+    except InvalidArgument as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def _run_meta(options: argparse.Namespace) -> None:
+    from nvstore.rpc.client import Endpoint
+    from nvstore_daemon.meta.config import MetaConfig
+    from nvstore_daemon.meta.server import serve
+    from nvstore_daemon.process import run_server
+
+    config = MetaConfig.load(options.config)
+    if options.check:
+        print(f"{printable(options.config)} is valid")
+    else:
+        run_server(partial(serve, config, Endpoint(config.cluster)))
+
+
+def _run_storage(options: argparse.Namespace) -> None:
+    from nvstore.rpc.client import Endpoint
+    from nvstore_daemon.process import run_server
+    from nvstore_daemon.storage.config import StorageConfig
+    from nvstore_daemon.storage.server import serve
+
+    config = StorageConfig.load(options.config)
+    if not options.check:
+        run_server(partial(serve, config, Endpoint(config.cluster)))
+        return
+
+    from nvstore_daemon.storage.provision import check_device
+
+    for path in config.devices:
+        try:
+            check_device(path, config.cluster.cluster_id)
+        except Error as error:
+            raise BadConfig(f"{printable(options.config)}: devices: {error}") from None
+    print(f"{printable(options.config)} is valid")
+
+
+def _run_format(options: argparse.Namespace) -> None:
+    from nvstore.base.cluster_file import ClusterFile
+    from nvstore.base.system import System
+    from nvstore.protocol.extents import format_device_id
+    from nvstore_daemon.storage.provision import format_device
+
+    cluster_id = ClusterFile.load(options.cluster).cluster_id
+    made = format_device(options.path, cluster_id, System(), options.size, force=options.force)
+    device, capacity = format_device_id(made.id), made.capacity_bytes
+    if options.json:
+        print(json.dumps({"id": device, "path": str(made.path), "capacity_bytes": capacity}))
+    else:
+        print(f"Formatted {printable(made.path)} as device {device}: {format_size(capacity)}")
+
+
+if __name__ == "__main__":
+    sys.exit(main())

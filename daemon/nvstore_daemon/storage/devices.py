@@ -1,0 +1,100 @@
+"""A node's devices, each recovered or refused on its own."""
+
+import contextlib
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import trio
+
+from nvstore.base.errors import DeviceFailed
+from nvstore.base.system import System
+from nvstore.base.units import format_size
+from nvstore.protocol.extents import DeviceId, format_device_id
+from nvstore.protocol.nodes import DeviceReport
+from nvstore_daemon.storage.disk import Disk
+from nvstore_daemon.storage.format.superblock import Unusable
+from nvstore_daemon.storage.index import read_superblock
+from nvstore_daemon.storage.recovery import recover
+from nvstore_daemon.storage.store import CACHED_COPIES, Store
+
+log = logging.getLogger(__name__)
+
+_SEAL_AFTER_S = 1.0
+
+
+@dataclass(slots=True)
+class Devices:
+    stores: dict[DeviceId, Store] = field(default_factory=dict)
+    refused: dict[DeviceId, DeviceReport] = field(default_factory=dict)
+
+    def require(self, device: DeviceId) -> Store:
+        if (store := self.stores.get(device)) is not None:
+            return store
+        if report := self.refused.get(device):
+            raise DeviceFailed(f"{report.path} has failed: {report.problem}")
+        raise DeviceFailed(f"this node does not have device {format_device_id(device)}")
+
+
+async def open_devices(disks: Sequence[Disk], cluster_id: bytes, system: System) -> Devices:
+    """Raise DeviceFailed only if there is nothing to serve and nothing to report."""
+    devices = Devices()
+    nameless: list[str] = []
+
+    def refuse(disk: Disk, error: Unusable) -> None:
+        if error.device is None:
+            nameless.append(f"cannot serve {disk.name}: {error}")
+        else:
+            log.error("cannot serve %s: %s", disk.name, error)
+            devices.refused[error.device] = DeviceReport(
+                error.device, disk.name, 0, 0, 0, str(error)
+            )
+
+    async def open_store(disk: Disk) -> None:
+        try:
+            index, allocator = await system.run_blocking(recover, disk, cluster_id, system)
+        except Unusable as error:
+            refuse(disk, error)
+            return
+        store = Store(disk, system, index, allocator, CACHED_COPIES // len(disks))
+        devices.stores[store.id] = store
+        log.info(
+            "%s is device %s, with %d copies in %s of %s",
+            store.name,
+            format_device_id(store.id),
+            len(store.keys),
+            format_size(store.used_bytes),
+            format_size(store.capacity_bytes),
+        )
+
+    identified: list[tuple[Disk, DeviceId]] = []
+    for disk in disks:
+        try:
+            superblock, _ = await system.run_blocking(read_superblock, disk, cluster_id)
+            identified.append((disk, superblock.device))
+        except Unusable as error:
+            refuse(disk, error)
+    claims = Counter([*devices.refused, *(device for _, device in identified)])
+    async with trio.open_nursery() as nursery:
+        for disk, device in identified:
+            if claims[device] > 1:  # One is an image of the other, and either may be the stale one.
+                refuse(disk, Unusable("another device has its id; remove the copy").of(device))
+            else:
+                nursery.start_soon(open_store, disk)
+    if not devices.stores and not devices.refused:
+        raise DeviceFailed("; ".join(nameless))
+    for problem in nameless:
+        log.error("%s", problem)
+    return devices
+
+
+async def keep_sealed(store: Store) -> None:
+    """Seal the log whenever writing pauses, and when cancelled."""
+    with contextlib.suppress(DeviceFailed):
+        try:
+            while True:
+                await trio.sleep(_SEAL_AFTER_S)
+                await store.seal(_SEAL_AFTER_S)
+        finally:
+            await store.seal()

@@ -1,0 +1,126 @@
+"""Block I/O on a raw device or a preallocated file. Every call blocks."""
+
+import contextlib
+import errno
+import fcntl
+import logging
+import os
+import stat
+import struct
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Protocol
+
+from nvstore.base.buffers import Bytes, skip_bytes
+from nvstore.base.checksum import BLOCK_BYTES
+from nvstore.base.errors import DeviceInUse, Error, InvalidArgument, Unsupported
+from nvstore.base.text import printable
+
+log = logging.getLogger(__name__)
+
+_MAX_VECTORS = 1024
+_BLKSSZGET = 0x1268
+
+
+class Disk(Protocol):
+    """Buffers are whole blocks, aligned in memory. Failures are OSErrors.
+
+    Any thread may call. A write is durable once a flush that began after it has returned; until
+    then, power loss may keep any of its sectors.
+    """
+
+    name: str
+    size_blocks: int
+
+    def read(self, block: int, buffers: Sequence[memoryview]) -> None: ...
+
+    def write(self, block: int, buffers: Sequence[memoryview]) -> None: ...
+
+    def flush(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class DirectDisk:
+    """Held exclusively until it is closed, unless it is opened only to be read."""
+
+    def __init__(self, path: Path, *, read_only: bool = False) -> None:
+        self.name = printable(path)
+        try:
+            with contextlib.ExitStack() as held:
+                self._open(path, read_only, held)
+                self._held = held.pop_all()
+        except Error:
+            raise
+        except OSError as error:
+            if error.errno in (errno.EBUSY, errno.EWOULDBLOCK, errno.ETXTBSY):
+                raise DeviceInUse(
+                    f"{self.name} is mounted or in use; unmount it or stop what uses it"
+                ) from None
+            raise Error(f"cannot open {self.name}: {error.strerror}", error.errno) from None
+
+    def read(self, block: int, buffers: Sequence[memoryview]) -> None:
+        self._transfer(os.preadv, block, buffers)
+
+    def write(self, block: int, buffers: Sequence[memoryview]) -> None:
+        self._transfer(os.pwritev, block, buffers)
+
+    def flush(self) -> None:
+        os.fdatasync(self.descriptor)
+
+    def close(self) -> None:
+        self._held.close()
+
+    def _open(self, path: Path, read_only: bool, held: contextlib.ExitStack) -> None:
+        status = path.stat()
+        self.is_file = stat.S_ISREG(status.st_mode)
+        if not self.is_file and not stat.S_ISBLK(status.st_mode):
+            raise InvalidArgument(f"{self.name} is neither a block device nor a regular file")
+        flags = os.O_RDONLY if read_only else os.O_RDWR | (0 if self.is_file else os.O_EXCL)
+        self.descriptor = os.open(path, flags)
+        held.callback(os.close, self.descriptor)
+        if not read_only:
+            self._exclude_others(path, status, held)
+        if not self.is_file:
+            (sector_bytes,) = struct.unpack("i", fcntl.ioctl(self.descriptor, _BLKSSZGET, bytes(4)))
+            if sector_bytes > BLOCK_BYTES:
+                raise Unsupported(f"{self.name} has sectors over 4 KiB; use a smaller LBA format")
+        self.size_blocks = os.lseek(self.descriptor, 0, os.SEEK_END) // BLOCK_BYTES
+        try:
+            fcntl.fcntl(self.descriptor, fcntl.F_SETFL, os.O_DIRECT)
+        except OSError:
+            log.warning("%s does not support O_DIRECT; using the page cache", self.name)
+
+    def _exclude_others(
+        self, path: Path, status: os.stat_result, held: contextlib.ExitStack
+    ) -> None:
+        """A loop device and its file are the same bytes, but the kernel locks them apart."""
+        if self.is_file:
+            fcntl.flock(self.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        for loop in Path("/sys/block").glob("loop*"):
+            if (backing := _backing_file(loop)) and backing.samefile(path):
+                raise DeviceInUse(f"{self.name} is in use by /dev/{loop.name}; detach that first")
+        number = f"{os.major(status.st_rdev)}:{os.minor(status.st_rdev)}"
+        if not self.is_file and (backing := _backing_file(Path("/sys/dev/block", number))):
+            with contextlib.suppress(PermissionError):
+                fcntl.flock(held.enter_context(backing.open("rb")), fcntl.LOCK_SH | fcntl.LOCK_NB)
+
+    def _transfer(
+        self, call: Callable[[int, Sequence[Bytes], int], int], block: int, left: Sequence[Bytes]
+    ) -> None:
+        offset = block * BLOCK_BYTES
+        while left:
+            count = call(self.descriptor, left[:_MAX_VECTORS], offset)
+            if not count:
+                raise OSError(errno.EIO, "the device has shrunk")
+            offset += count
+            left = skip_bytes(left, count)
+
+
+def _backing_file(sysfs_device: Path) -> Path | None:
+    try:
+        backing = Path(os.fsdecode((sysfs_device / "loop/backing_file").read_bytes()[:-1]))
+        backing.stat()
+    except OSError:
+        return None
+    return backing

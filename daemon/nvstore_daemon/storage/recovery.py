@@ -1,0 +1,53 @@
+"""A device's first state, and its state after a stop of any kind. Every call blocks."""
+
+import logging
+
+from nvstore.base.system import System
+from nvstore.protocol.extents import DeviceId
+from nvstore_daemon.storage import copies
+from nvstore_daemon.storage.allocator import Allocator
+from nvstore_daemon.storage.disk import Disk
+from nvstore_daemon.storage.format import records
+from nvstore_daemon.storage.format.superblock import (
+    NONCE_BYTES,
+    Superblock,
+    Unusable,
+    area_blocks_for,
+)
+from nvstore_daemon.storage.index import Change, Index, read_superblock
+
+log = logging.getLogger(__name__)
+
+
+def initialize(disk: Disk, cluster_id: bytes, system: System) -> Superblock:
+    """Make `disk` an empty device with a new id. The new nonce disowns any older log on it."""
+    device, nonce = DeviceId(system.random_id()), system.random_bytes(NONCE_BYTES)
+    area_blocks = area_blocks_for(disk.size_blocks)
+    superblock = Superblock(cluster_id, device, nonce, disk.size_blocks, area_blocks)
+    assert superblock.data_blocks
+    index = Index(disk, system, superblock)
+    index.compact(Change())
+    return index.superblock
+
+
+def recover(disk: Disk, cluster_id: bytes, system: System) -> tuple[Index, Allocator]:
+    """Raise Unusable, having written nothing, unless all of the index can be trusted."""
+    superblock, slot = read_superblock(disk, cluster_id)
+    index = Index(disk, system, superblock, slot)
+    try:
+        for key in index.load():
+            if not copies.is_intact(disk, records.unpack_entry(index.entries[key])):
+                log.warning("%s: dropped the unfinished copy %s", disk.name, key.hex())
+                del index.entries[key]
+        allocator = Allocator(superblock.data_blocks, records.sorted_runs(index.entries.values()))
+        # After a killed process, what was just read may be only in the drive's cache.
+        disk.flush()
+        # A new log, so that neither a torn batch's pages nor a dropped copy can come back.
+        index.compact(Change())
+    except ValueError as error:
+        problem = f"its index log is damaged: {error}; replace it"
+        raise Unusable(problem).of(superblock.device) from None
+    except OSError as error:
+        problem = f"it failed during recovery: {error.strerror}; replace it"
+        raise Unusable(problem).of(superblock.device) from None
+    return index, allocator

@@ -1,0 +1,257 @@
+"""One device in service: storing, reading and deleting copies, many at a time.
+
+A copy is visible only once it is durable. Blocks are reused only once their release is durable
+and their last reader has left. No call returns, even when cancelled, while a thread or a queued
+write still holds the caller's buffer.
+"""
+
+import logging
+from collections import Counter, OrderedDict, deque
+from collections.abc import Callable, Iterable, KeysView
+from dataclasses import dataclass, field
+from typing import TypeVar, TypeVarTuple
+
+import trio
+
+from nvstore.base.checksum import BLOCK_BYTES, CHECKSUM_BYTES, block_checksums
+from nvstore.base.errors import (
+    AlreadyExists,
+    CopyMissing,
+    Corrupt,
+    DeviceFailed,
+    InvalidArgument,
+    NoSpace,
+)
+from nvstore.base.system import System
+from nvstore.base.units import KIB
+from nvstore.protocol.extents import Key, Put
+from nvstore_daemon.storage import copies
+from nvstore_daemon.storage.allocator import Allocator
+from nvstore_daemon.storage.disk import Disk
+from nvstore_daemon.storage.format import records
+from nvstore_daemon.storage.format.records import StoredCopy
+from nvstore_daemon.storage.format.superblock import Superblock
+from nvstore_daemon.storage.index import Change, Index
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+Arguments = TypeVarTuple("Arguments")
+
+CACHED_COPIES = 4096
+"""How many checksum blocks a daemon keeps in memory."""
+
+_GROUPED_BYTES = 256 * KIB
+"""Up to this size, data is written with its group's records, which saves a thread hand-off."""
+_MAX_READS = 32
+_MAX_WRITES = 8
+
+
+def headroom_blocks(superblock: Superblock) -> int:
+    """What only upkeep may fill: 1% or two whole extents, but at most an eighth of the device."""
+    total = len(superblock.data_blocks)
+    return min(max(total // 100, 2 * (records.MAX_COPY_BLOCKS + 1)), total // 8)
+
+
+def capacity_bytes(superblock: Superblock) -> int:
+    return (len(superblock.data_blocks) - headroom_blocks(superblock)) * BLOCK_BYTES
+
+
+@dataclass(slots=True)
+class _Group:
+    """Changes that share one batch and one flush. The first caller to wait does the work."""
+
+    change: Change = field(default_factory=Change)
+    pieces: list[copies.Piece] = field(default_factory=list)
+    has_leader: bool = False
+    finished: trio.Event = field(default_factory=trio.Event)
+
+
+class Store:
+    def __init__(
+        self,
+        disk: Disk,
+        system: System,
+        index: Index,
+        allocator: Allocator,
+        cached_copies: int = CACHED_COPIES,
+    ) -> None:
+        self.id = index.superblock.device
+        self.name = disk.name
+        self.capacity_bytes = capacity_bytes(index.superblock)
+        self.problem = ""
+        self.unconfirmed: deque[Key] = deque(index.entries)
+        """Keys to report to the metadata server. Each new copy joins the end."""
+        self._disk, self._system, self._index, self._allocator = disk, system, index, allocator
+        self._headroom_blocks = headroom_blocks(index.superblock)
+        self._group = _Group()
+        self._committing = trio.StrictFIFOLock()
+        self._unsealed_since: float | None = None
+        self._storing: dict[Key, trio.Event] = {}
+        self._reads, self._writes = trio.Semaphore(_MAX_READS), trio.Semaphore(_MAX_WRITES)
+        # These go by entry, not key: an entry names its blocks, and a deleted key may come again.
+        self._readers: Counter[bytes] = Counter()
+        self._released_under_readers: set[bytes] = set()
+        self._checksums: OrderedDict[bytes, bytes] = OrderedDict()
+        self._cached_copies = cached_copies
+
+    @property
+    def keys(self) -> KeysView[Key]:
+        return self._index.entries.keys()
+
+    @property
+    def witness(self) -> int:
+        return self._index.witness
+
+    @property
+    def used_bytes(self) -> int:
+        return (len(self._index.superblock.data_blocks) - self._allocator.free_blocks) * BLOCK_BYTES
+
+    async def put(self, request: Put, data: memoryview, *, for_upkeep: bool = False) -> None:
+        """Return once the copy is durable. `data` is whole blocks, aligned in memory."""
+        while (earlier := self._storing.get(request.key)) is not None:
+            await earlier.wait()
+        self._require_health()
+        if block_checksums([data], request.extent, request.shard) != request.checksums:
+            raise Corrupt(f"data for {self.name} does not match its checksums")
+        size_blocks, summary = len(data) // BLOCK_BYTES, records.summarize(request.checksums)
+        copy = StoredCopy(request.extent, request.shard, request.encoding, size_blocks, summary)
+        if entry := self._index.entries.get(request.key):
+            if records.unpack_entry(entry)._replace(runs=()) != copy:
+                raise AlreadyExists(f"key {request.key.hex()} on {self.name} holds other data")
+            return
+        needed = size_blocks + copy.checksum_blocks
+        if needed > self._allocator.free_blocks - (0 if for_upkeep else self._headroom_blocks):
+            raise NoSpace(f"device {self.name} is full; delete data or add a device")
+        self._storing[request.key] = trio.Event()
+        try:
+            with trio.CancelScope(shield=True):
+                copy = copy._replace(runs=self._allocator.allocate(needed))
+                await self._store(request, copy, data)
+        finally:
+            self._storing.pop(request.key).set()
+
+    async def get(self, key: Key, first_block: int, into: memoryview) -> bytes:
+        """Fill `into`, and return the stored checksums of those blocks for the reader to check."""
+        self._require_health()
+        if (entry := self._index.entries.get(key)) is None:
+            raise CopyMissing(f"{self.name} does not hold key {key.hex()}")
+        copy = records.unpack_entry(entry)
+        end_block = first_block + len(into) // BLOCK_BYTES
+        if end_block > copy.size_blocks:
+            raise InvalidArgument(f"a read goes past the {copy.size_blocks} blocks of its copy")
+        known = self._checksums.get(entry) if copy.checksum_blocks else copy.summary
+        self._readers[entry] += 1
+        try:
+            checksums = await self._in_thread(
+                self._reads, copies.read_blocks, self._disk, copy, first_block, into, known
+            )
+        finally:
+            self._leave(entry)
+        if copy.checksum_blocks:
+            self._cache(entry, checksums)
+        return checksums[first_block * CHECKSUM_BYTES : end_block * CHECKSUM_BYTES]
+
+    async def delete(self, keys: Iterable[Key], witness: int) -> None:
+        """Return once the keys are durably gone. No release is durable before `witness` is."""
+        self._require_health()
+        held = dict.fromkeys(key for key in keys if key in self._index.entries)
+        if held or witness > self.witness:
+            change = self._group.change
+            change.released.update(held)
+            change.witness = max(change.witness, witness)
+            await self._commit()
+
+    async def seal(self, idle_s: float = 0) -> None:
+        """Append an empty batch, so that later damage to the last one cannot pass for a crash."""
+        since = self._unsealed_since
+        if since is not None and trio.current_time() - since >= idle_s:
+            await self._commit()
+
+    async def _store(self, request: Put, copy: StoredCopy, data: memoryview) -> None:
+        pieces = copies.pieces_to_write(copy, request.checksums, data)
+        if len(data) <= _GROUPED_BYTES:
+            self._group.pieces += pieces
+        else:
+            try:
+                await self._in_thread(self._writes, copies.write_pieces, self._disk, pieces)
+            except OSError as error:
+                self._fail(error)
+        entry = self._group.change.stored[request.key] = records.pack_entry(copy)
+        await self._commit()
+        if copy.checksum_blocks:
+            self._cache(entry, request.checksums)
+
+    async def _commit(self) -> None:
+        group = self._group
+        with trio.CancelScope(shield=True):
+            if group.has_leader:
+                await group.finished.wait()
+            else:
+                group.has_leader = True
+                async with self._committing:
+                    self._group = _Group()
+                    await self._lead(group)
+        self._require_health()
+
+    async def _lead(self, group: _Group) -> None:
+        try:
+            if not self.problem:
+                await self._system.run_blocking(self._write_group, group)
+                self._apply(group.change)
+        except Exception as error:  # Whatever it was, the state of the log is now unknown.
+            self._fail(error)
+        finally:
+            group.finished.set()
+
+    def _write_group(self, group: _Group) -> None:
+        # No flush between data and records: recovery verifies the last batch's copies.
+        copies.write_pieces(self._disk, group.pieces)
+        self._index.write(group.change)
+
+    def _apply(self, change: Change) -> None:
+        for entry in self._index.apply(change):
+            self._checksums.pop(entry, None)
+            if entry in self._readers:
+                self._released_under_readers.add(entry)
+            else:
+                self._allocator.free(records.unpack_entry(entry).runs)
+        self.unconfirmed.extend(change.stored)
+        self._unsealed_since = trio.current_time() if change.stored or change.released else None
+
+    def _leave(self, entry: bytes) -> None:
+        self._readers[entry] -= 1
+        if not self._readers[entry]:
+            self._readers.pop(entry)
+            if entry in self._released_under_readers:
+                self._released_under_readers.remove(entry)
+                self._allocator.free(records.unpack_entry(entry).runs)
+
+    def _cache(self, entry: bytes, checksums: bytes) -> None:
+        self._checksums[entry] = checksums
+        self._checksums.move_to_end(entry)
+        if len(self._checksums) > self._cached_copies:
+            self._checksums.popitem(last=False)
+
+    async def _in_thread(
+        self, limit: trio.Semaphore, function: Callable[[*Arguments], T], *arguments: *Arguments
+    ) -> T:
+        try:
+            limit.acquire_nowait()
+        except trio.WouldBlock:
+            await limit.acquire()
+        try:
+            return await self._system.run_blocking(function, *arguments)
+        finally:
+            limit.release()
+
+    def _fail(self, error: Exception) -> None:
+        """A second flush could report success for data that the first one lost, so never retry."""
+        if not self.problem:
+            cause = error.strerror if isinstance(error, OSError) else repr(error)
+            self.problem = f"a write or flush failed: {cause}"
+            log.error("%s has failed: %s", self.name, self.problem)
+
+    def _require_health(self) -> None:
+        if self.problem:
+            raise DeviceFailed(f"{self.name} has failed: {self.problem}")
