@@ -1,22 +1,20 @@
 """A whole cluster in one directory. Its files are its only state, and none is ever replaced."""
 
-import fcntl
 import itertools
 import os
 import time
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from pathlib import Path
 
+from nvstore.base.checksum import BLOCK_BYTES
 from nvstore.base.config import sync_directory, write_config
 from nvstore.base.errors import AlreadyExists, InvalidArgument, NotFound, Unavailable, Unreachable
 from nvstore.base.units import GIB, format_size
 from nvstore.protocol.nodes import DeviceState
 from nvstore_client.cli import nvstored
 from nvstore_client.cli.connection import connect
-from nvstore_client.cli.keys import new_cluster_file
 from nvstore_client.cli.local_daemon import LocalDaemon, free_addresses, stop
+from nvstore_client.cli.new_files import locked_directory, new_cluster_file
 
 DEFAULT_NODES = 3
 DEFAULT_SIZE_BYTES = 4 * GIB
@@ -37,7 +35,7 @@ class LocalCluster:
     def up(self, node_count: int | None, size_bytes: int | None, database: Path | None) -> None:
         """Create what is missing and start what is dead. None means as it is, or the default."""
         self.directory.mkdir(parents=True, exist_ok=True)
-        with self._locked():
+        with locked_directory(self.directory):
             self._refuse_foreign_files()
             self._refuse_other_database(database)
             nodes = self._wanted_nodes(node_count)
@@ -49,7 +47,7 @@ class LocalCluster:
         """Return how many daemons were running."""
         if not self.meta.config_path.exists():
             raise NotFound(f"{self.directory} holds no local cluster; give the DIR of 'local up'")
-        with self._locked():
+        with locked_directory(self.directory):
             return stop([*self.nodes(), self.meta])
 
     def _node(self, number: int) -> LocalDaemon:
@@ -57,15 +55,6 @@ class LocalCluster:
 
     def _image(self, node: LocalDaemon) -> Path:
         return self.directory / f"{node.name}.img"
-
-    @contextmanager
-    def _locked(self) -> Iterator[None]:
-        descriptor = os.open(self.directory, os.O_RDONLY | os.O_DIRECTORY)
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-            yield
-        finally:
-            os.close(descriptor)
 
     def _refuse_foreign_files(self) -> None:
         if os.path.lexists(self.cluster_path):
@@ -101,7 +90,7 @@ class LocalCluster:
         sizes = [image.stat().st_size for image in map(self._image, nodes) if image.exists()]
         if wanted_bytes is None:
             return sizes[0] if sizes else DEFAULT_SIZE_BYTES
-        if sizes and wanted_bytes != sizes[0]:
+        if sizes and wanted_bytes // BLOCK_BYTES != sizes[0] // BLOCK_BYTES:
             raise InvalidArgument(
                 f"the devices in {self.directory} are of {format_size(sizes[0])} and cannot be"
                 " resized; leave out --size, or use another directory"

@@ -16,7 +16,18 @@ from nvstore_client.cli.output import complain, describe
 
 # Each word of the first level, and the module whose `commands` holds it.
 _MODULES = {
+    "mount": "mount",
+    "umount": "mount",
+    "cp": "cp",
+    "ls": "ls",
+    "status": "status",
+    "checkpoint": "checkpoint",
+    "volume": "volume",
+    "snapshot": "snapshot",
     "local": "local",
+    "cluster": "cluster",
+    "node": "node",
+    "device": "device",
 }
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import select
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
@@ -31,6 +32,13 @@ def describe(error: OSError) -> str:
 
 def print_json(value: object) -> None:
     print(json.dumps(value, default=_as_json, indent=2))
+
+
+def report(value: object, as_json: bool, line: str) -> None:
+    if as_json:
+        print_json(value)
+    else:
+        say(line)
 
 
 def _as_json(value: Any) -> object:
@@ -84,8 +92,6 @@ def confirm(action: str, yes: bool) -> None:
 
 
 def _answer(on_terminal: bool) -> bytes:
-    import select
-
     # A job's stdin is often a pipe that stays open and silent. It must not hang the job.
     if sys.stdin is None or not (on_terminal or select.select([sys.stdin], [], [], 1.0)[0]):
         return b""

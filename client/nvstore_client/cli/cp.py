@@ -1,0 +1,93 @@
+"""`nvstore cp`: between this host and volumes, in any direction, with no mount."""
+
+import os
+import stat
+import time
+from typing import Annotated
+
+import typer
+
+from nvstore.api.places import Place
+from nvstore.base.errors import InvalidArgument, IsADirectory, NotADirectory, Unsupported
+from nvstore_client.cli.copying import Copy
+from nvstore_client.cli.options import Json
+from nvstore_client.cli.output import counted, print_json
+from nvstore_client.cli.places import place_argument
+from nvstore_client.cli.trees import Trees, stat_or_none
+
+commands = typer.Typer()
+
+
+@commands.command()
+def cp(
+    sources: Annotated[list[Place], place_argument("SOURCE...")],
+    destination: Annotated[
+        Place, place_argument("DESTINATION", "The new name, or a directory to copy into.")
+    ],
+    recursive: Annotated[
+        bool, typer.Option("--recursive", "-r", "-R", help="Copy directories.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Copy files, keeping modes, times and symlinks."""
+    started = time.monotonic()
+    with Trees() as trees:
+        copy = Copy(trees)
+        targets: dict[str, Place] = {}
+        into = _is_container(trees, destination, len(sources))
+        for source in sources:
+            target = _resolved(trees, destination / _last_name(source) if into else destination)
+            _check(trees, source, target, recursive)
+            if (other := targets.setdefault(target.path, source)) is not source:
+                raise InvalidArgument(f"{other} and {source} would both be {target}; copy one")
+            copy.add(source, target)
+        if parent := destination.path if into else os.path.dirname(destination.path.rstrip("/")):
+            trees.of(destination).makedirs(parent)
+        copy.run()
+    if as_json:
+        seconds = time.monotonic() - started
+        print_json({"files": copy.file_count, "size_bytes": copy.copied_bytes, "seconds": seconds})
+    if skipped := copy.special_files:
+        raise Unsupported(
+            f"copied all but {counted(len(skipped), 'special file')}, such as {skipped[0]};"
+            " use 'cp -a' on a mount for pipes, sockets and devices"
+        )
+
+
+def _is_container(trees: Trees, destination: Place, source_count: int) -> bool:
+    """Return whether the sources go into `destination`, and do not take its name."""
+    existing = stat_or_none(trees.of(destination), destination.path)
+    if existing is None:
+        return source_count > 1 or destination.path.endswith("/")
+    if source_count > 1 and not stat.S_ISDIR(existing.st_mode):
+        raise NotADirectory(f"{destination} is not a directory, so it cannot take several sources")
+    return stat.S_ISDIR(existing.st_mode)
+
+
+def _last_name(source: Place) -> str:
+    name = os.path.basename(source.path.rstrip("/"))
+    return "." if name in ("", "..") else name
+
+
+def _resolved(trees: Trees, place: Place) -> Place:
+    """Write through a local symlink that the user names, as cp does."""
+    if place.volume is None and os.path.islink(place.path):
+        real = os.path.realpath(place.path)
+        if os.path.exists(real):  # /dev/stdout, when it is a pipe, leads to no name.
+            return Place(None, real)
+    return place
+
+
+def _check(trees: Trees, source: Place, target: Place, recursive: bool) -> None:
+    origin = trees.of(source).stat(source.path)
+    if stat.S_ISDIR(origin.st_mode) and not recursive:
+        raise IsADirectory(f"{source} is a directory; pass -r to copy it")
+    if source.volume != target.volume:
+        return
+    tree = trees.of(target)
+    path = os.path.normpath(target.path) if target.volume else os.path.realpath(target.path)
+    while True:
+        if (found := stat_or_none(tree, path)) and os.path.samestat(found, origin):
+            raise InvalidArgument(f"cannot copy {source} onto or into itself; choose another place")
+        if path == (path := os.path.dirname(path)):
+            return

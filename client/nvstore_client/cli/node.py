@@ -1,0 +1,83 @@
+"""`nvstore node`: the hosts that run a storage daemon."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from nvstore.base.address import STORAGE_PORT, Address
+from nvstore.base.cluster_file import locate
+from nvstore.base.config import Value, write_config
+from nvstore_client.cli.connection import connect
+from nvstore_client.cli.new_files import locked_directory, refuse_existing
+from nvstore_client.cli.options import Json, address_option, label, name_argument, path_option
+from nvstore_client.cli.output import print_json, print_table, say
+
+commands = typer.Typer(name="node", help="Add and list storage nodes.")
+
+
+@commands.command()
+def add(
+    name: Annotated[str, name_argument("node")],
+    device: Annotated[
+        list[str] | None, path_option("PATH", "A formatted device. Repeat it for each.")
+    ] = None,
+    rack: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", parser=label("rack"), help="Copies go to different racks."),
+    ] = None,
+    listen: Annotated[
+        Address | None, address_option(STORAGE_PORT, "Default: every interface, port 7421.")
+    ] = None,
+    advertise: Annotated[
+        list[Address] | None,
+        address_option(0, "Where clients connect. Default: the address that reaches the server."),
+    ] = None,
+    output: Annotated[
+        str | None, path_option("FILE", "Default: storage.toml, beside the cluster file.")
+    ] = None,
+) -> None:
+    """Record a node. Given its devices, also write its storage.toml."""
+    if not device:
+        if listen or advertise or output:
+            raise typer.BadParameter("a config needs at least one --device")
+        _record(name, rack)
+        say(f"Added node {name}. Run this again with --device PATH to write its storage.toml.")
+        return
+
+    cluster_path = locate()
+    config_path = Path(output or cluster_path.with_name("storage.toml")).absolute()
+    keys: dict[str, Value] = {
+        "cluster": str(cluster_path),
+        "node": name,
+        "rack": rack or "",
+        "listen": str(listen or ""),
+        "advertise": [str(address).removesuffix(":0") for address in advertise or ()],
+        "devices": [str(Path(path).absolute()) for path in device],
+    }
+    with locked_directory(config_path.parent):
+        refuse_existing(config_path)
+        _record(name, rack)
+        write_config(config_path, {key: value for key, value in keys.items() if value})
+    say(f"Added node {name}. Start it with: nvstored storage --config {config_path}")
+
+
+def _record(name: str, rack: str | None) -> None:
+    with connect() as cluster:
+        # Until a daemon has taken the name, adding it again harms nothing.
+        if not any(node.name == name and node.state == "new" for node in cluster.nodes()):
+            cluster.add_node(name, rack or "")
+
+
+@commands.command("list")
+def list_nodes(as_json: Json = False) -> None:
+    """List the storage nodes."""
+    with connect() as cluster:
+        nodes = cluster.nodes()
+    if as_json:
+        print_json(nodes)
+        return
+    print_table(
+        ("name", "state", "rack", "addresses", "version"),
+        ((n.name, n.state, n.rack, ",".join(n.addresses), n.version) for n in nodes),
+    )

@@ -1,0 +1,45 @@
+"""Signs of life during long work. They show only on a terminal, and vanish at the end."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from nvstore.base.text import printable
+from nvstore.base.units import format_size
+
+
+@contextmanager
+def waiting(description: str) -> Iterator[None]:
+    if not _on_terminal():
+        yield
+        return
+    from rich.console import Console
+    from rich.text import Text
+
+    with Console(stderr=True).status(Text(printable(description))):
+        yield
+
+
+@contextmanager
+def byte_bar(total_bytes: int) -> Iterator[Callable[[int], None]]:
+    """Yield a function that any thread may call with the bytes it has just moved."""
+    if not _on_terminal():
+        yield lambda _: None
+        return
+    from rich import progress
+    from rich.console import Console
+
+    columns = (
+        progress.BarColumn(),
+        progress.TaskProgressColumn(),
+        f"of {format_size(total_bytes)}",
+        progress.TransferSpeedColumn(),
+        progress.TimeRemainingColumn(),
+    )
+    with progress.Progress(*columns, console=Console(stderr=True), transient=True) as bar:
+        task = bar.add_task("", total=total_bytes)
+        yield lambda moved_bytes: bar.advance(task, moved_bytes)
+
+
+def _on_terminal() -> bool:
+    return sys.stderr is not None and sys.stderr.isatty()

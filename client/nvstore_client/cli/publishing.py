@@ -1,0 +1,132 @@
+"""The commands that take part in a round: `checkpoint run` and `checkpoint import`."""
+
+import os
+import secrets
+import stat
+from pathlib import PurePosixPath
+from typing import Annotated
+
+import typer
+
+import nvstore
+from nvstore.api.places import Place, find_mounts
+from nvstore.base.errors import NotADirectory, NotFound, ReadOnly, Unsupported
+from nvstore.base.units import format_size
+from nvstore.protocol.checkpoints import DEFAULT_ROUND_TIMEOUT_S
+from nvstore.protocol.limits import MAX_WORLD_SIZE
+from nvstore_client.cli.copying import Copy
+from nvstore_client.cli.options import Json, duration_option, number_option
+from nvstore_client.cli.output import counted, report
+from nvstore_client.cli.places import place_argument
+from nvstore_client.cli.supervisor import run_in_round
+from nvstore_client.cli.trees import Trees
+
+Checkpoint = Annotated[Place, place_argument(help="The name that the checkpoint will have.")]
+Keep = Annotated[int, number_option("Then delete all but the newest N beside it. 0 keeps all.")]
+KeepEvery = Annotated[int, number_option("Spare every Nth checkpoint from --keep.")]
+Overwrite = Annotated[
+    bool, typer.Option("--overwrite", help="Replace a checkpoint of that name, once this is whole.")
+]
+
+_IMPORT_TIMEOUT_S = 7 * 86400.0
+
+
+def run(
+    place: Checkpoint,
+    command: Annotated[
+        list[str], typer.Argument(metavar="-- COMMAND...", help="This rank's work.")
+    ],
+    rank: Annotated[
+        int | None, number_option("Default: from torchrun, Slurm or MPI.", 0, MAX_WORLD_SIZE - 1)
+    ] = None,
+    world_size: Annotated[
+        int | None, number_option("Default: from torchrun, Slurm or MPI.", 1, MAX_WORLD_SIZE)
+    ] = None,
+    attempt: Annotated[
+        str | None,
+        typer.Option(metavar="ID", help="The same on all ranks. Default: from Slurm or MPI."),
+    ] = None,
+    timeout: Annotated[
+        float, duration_option("Abort if a rank has not voted by then.")
+    ] = DEFAULT_ROUND_TIMEOUT_S,
+    keep: Keep = 0,
+    keep_every: KeepEvery = 0,
+    overwrite: Overwrite = False,
+) -> None:
+    """Run COMMAND as one rank of a checkpoint.
+
+    COMMAND writes into $NVSTORE_CHECKPOINT_DIR, and is told $NVSTORE_RANK and
+    $NVSTORE_WORLD_SIZE. Exits 0 only if the checkpoint was published.
+    """
+    with nvstore.checkpoint(
+        _mounted_path(place),
+        rank=rank,
+        world_size=world_size,
+        attempt=attempt,
+        timeout=timeout,
+        keep=keep,
+        keep_every=keep_every,
+        overwrite=overwrite,
+    ) as round:
+        environment = os.environ | {
+            "NVSTORE_CHECKPOINT_DIR": str(round.dir),
+            "NVSTORE_RANK": str(round.rank),
+            "NVSTORE_WORLD_SIZE": str(round.world_size),
+        }
+        run_in_round(command, environment, round)
+
+
+def _mounted_path(place: Place) -> str:
+    if place.volume is None:
+        return place.path
+    if "@" in place.volume:
+        raise ReadOnly(f"{place.volume} is a snapshot, which cannot change; name a volume")
+    path = PurePosixPath(os.path.normpath(place.path))
+    directories = {
+        os.path.join(mount.directory, path.relative_to(mount.root))
+        for mount in find_mounts()
+        if mount.volume == place.volume
+        and not mount.read_only
+        and PurePosixPath(mount.root) in path.parents
+    }
+    if not directories:
+        raise NotFound(
+            f"COMMAND needs a writable mount that shows {place}, and this host has none;"
+            f" run 'nvstore mount {place.volume} DIR'"
+        )
+    return min(directories)
+
+
+def import_directory(
+    source: Annotated[Place, place_argument("SOURCE", "The directory to copy.")],
+    place: Checkpoint,
+    keep: Keep = 0,
+    keep_every: KeepEvery = 0,
+    overwrite: Overwrite = False,
+    as_json: Json = False,
+) -> None:
+    """Copy a directory, and publish it as a checkpoint."""
+    with Trees() as trees:
+        if not stat.S_ISDIR(trees.of(source).stat(source.path).st_mode):
+            raise NotADirectory(f"{source} is not a directory; give the one that holds the files")
+        begin = trees.volume(place.volume).checkpoint if place.volume else nvstore.checkpoint
+        with begin(
+            place.path,
+            rank=0,
+            world_size=1,
+            attempt=f"import-{secrets.token_hex(4)}",
+            timeout=_IMPORT_TIMEOUT_S,
+            keep=keep,
+            keep_every=keep_every,
+            overwrite=overwrite,
+        ) as round:
+            copy = Copy(trees)
+            copy.add(source, Place(place.volume, str(round.dir)))
+            if copy.special_files:
+                raise Unsupported(f"{copy.special_files[0]} is a special file; move it away first")
+            copy.run()
+    report(
+        {"path": str(place), "files": copy.file_count, "size_bytes": copy.copied_bytes},
+        as_json,
+        f"Published {place}: {counted(copy.file_count, 'file')}, {format_size(copy.copied_bytes)}.",
+    )

@@ -1,0 +1,121 @@
+"""A volume and the local file system behind one interface, so that commands take any place."""
+
+import errno
+import os
+import secrets
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from io import RawIOBase
+from typing import Literal, Protocol
+
+from nvstore import Cluster, Volume
+from nvstore.api.places import Place
+from nvstore_client.cli.connection import connect_for_data
+
+
+class Entry(Protocol):
+    @property
+    def name(self) -> str: ...
+    @property
+    def stat(self) -> os.stat_result: ...
+    @property
+    def target(self) -> str | None: ...
+
+
+class Tree(Protocol):
+    """The part of Volume that commands use."""
+
+    def stat(self, path: str, /) -> os.stat_result: ...
+    def lstat(self, path: str, /) -> os.stat_result: ...
+    def scandir(self, path: str, /) -> Iterable[Entry]: ...
+    def readlink(self, path: str, /) -> str: ...
+    def open(self, path: str, mode: Literal["rb", "wb"], /) -> RawIOBase: ...
+    def replacing(self, path: str, /) -> AbstractContextManager[RawIOBase]: ...
+    def makedirs(self, path: str, /) -> None: ...
+    def symlink(self, target: str, path: str, /) -> None: ...
+    def rename(self, old: str, new: str, /) -> None: ...
+    def remove(self, path: str, /) -> None: ...
+    def chmod(self, path: str, mode: int, /) -> None: ...
+    def utime(self, path: str, /, *, ns: tuple[int, int]) -> None: ...
+
+
+@dataclass(frozen=True, slots=True)
+class NamedEntry:
+    name: str
+    stat: os.stat_result
+    target: str | None = None
+
+
+class LocalTree:
+    stat = staticmethod(os.stat)
+    lstat = staticmethod(os.lstat)
+    readlink = staticmethod(os.readlink)
+    symlink = staticmethod(os.symlink)
+    rename = staticmethod(os.rename)
+    remove = staticmethod(os.remove)
+    chmod = staticmethod(os.chmod)
+    utime = staticmethod(os.utime)
+
+    def scandir(self, path: str) -> Iterator[NamedEntry]:
+        with os.scandir(path) as entries:
+            for entry in entries:
+                with suppress(FileNotFoundError):  # Removed since it was listed.
+                    target = os.readlink(entry) if entry.is_symlink() else None
+                    yield NamedEntry(entry.name, entry.stat(follow_symlinks=False), target)
+
+    def open(self, path: str, mode: Literal["rb", "wb"]) -> RawIOBase:
+        return open(path, mode, buffering=0)
+
+    def makedirs(self, path: str) -> None:
+        os.makedirs(path, exist_ok=True)
+
+    @contextmanager
+    def replacing(self, path: str) -> Iterator[RawIOBase]:
+        draft = draft_beside(path)
+        try:
+            descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, path) from None
+        try:
+            with open(descriptor, "wb", buffering=0) as file:
+                yield file
+                if os.path.lexists(path):  # Else a crash could leave neither the old nor the new.
+                    os.fsync(descriptor)
+            os.rename(draft, path)
+        except BaseException:
+            with suppress(OSError):
+                os.remove(draft)
+            raise
+
+
+def draft_beside(path: str) -> str:
+    return os.path.join(os.path.dirname(path), f".nvstore-cp-{secrets.token_hex(8)}")
+
+
+def stat_or_none(tree: Tree, path: str, follow: bool = True) -> os.stat_result | None:
+    try:
+        return tree.stat(path) if follow else tree.lstat(path)
+    except OSError as error:
+        if error.errno == errno.ENOENT:
+            return None
+        raise
+
+
+class Trees(ExitStack["bool | None"]):
+    """Opens each volume once, and connects only if a place needs it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._cluster: Cluster | None = None
+        self._volumes: dict[str, Volume] = {}
+
+    def of(self, place: Place) -> Tree:
+        return LocalTree() if place.volume is None else self.volume(place.volume)
+
+    def volume(self, name: str) -> Volume:
+        if self._cluster is None:
+            self._cluster = self.enter_context(connect_for_data())
+        if name not in self._volumes:
+            self._volumes[name] = self._cluster.volume(name)
+        return self._volumes[name]

@@ -1,0 +1,205 @@
+"""`nvstore volume`: file systems in the pool."""
+
+from typing import Annotated
+
+import typer
+
+from nvstore.base.units import format_duration, format_size, parse_size
+from nvstore.protocol.limits import MAX_COPIES
+from nvstore.protocol.volumes import DEFAULT_UNDELETE_S, VolumeInfo
+from nvstore_client.cli.connection import connect
+from nvstore_client.cli.options import (
+    Json,
+    Snapshot,
+    VolumeName,
+    Yes,
+    duration_option,
+    name_argument,
+    number_option,
+    parsed_by,
+    size_option,
+)
+from nvstore_client.cli.output import (
+    confirm,
+    counted,
+    format_time,
+    print_fields,
+    print_json,
+    print_table,
+    report,
+    say,
+)
+from nvstore_client.cli.progress import waiting
+
+commands = typer.Typer(name="volume", help="Create, change and delete volumes.")
+
+NewName = Annotated[str, name_argument("volume", "NEW")]
+
+
+@commands.command()
+def create(
+    name: VolumeName,
+    size: Annotated[int, size_option("The quota. 0 is none.")] = 0,
+    copies: Annotated[int, number_option("Each on another node.", 1, MAX_COPIES)] = 2,
+    as_json: Json = False,
+) -> None:
+    """Create an empty volume."""
+    with connect() as cluster:
+        volume = cluster.create_volume(name, size=size, copies=copies)
+    report(volume, as_json, f"Created volume {name}, with {counted(copies, 'copy', 'copies')}.")
+
+
+@commands.command("list")
+def list_volumes(
+    deleted: Annotated[
+        bool, typer.Option("--deleted", help="Include those that can still be undeleted.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """List the volumes."""
+    with connect() as cluster:
+        volumes = cluster.volumes(deleted=deleted)
+    if as_json:
+        print_json(volumes)
+        return
+    print_table(
+        ("name", "state", "copies", "used", "quota", "inodes", "snapshots"),
+        (
+            (
+                v.name,
+                _state(v),
+                v.copies,
+                format_size(v.used_bytes),
+                _quota(v),
+                v.inodes,
+                v.snapshots,
+            )
+            for v in volumes
+        ),
+    )
+
+
+@commands.command()
+def info(name: VolumeName, as_json: Json = False) -> None:
+    """Show a volume's settings and use."""
+    with connect() as cluster:
+        volume = cluster.volume_info(name)
+    if as_json:
+        print_json(volume)
+        return
+    print_fields(
+        {
+            "name": volume.name,
+            "state": _state(volume),
+            "copies": volume.copies,
+            "used": format_size(volume.used_bytes),
+            "quota": _quota(volume),
+            "inodes": volume.inodes,
+            "snapshots": volume.snapshots,
+            "schedule": _schedule(volume),
+            "created": format_time(volume.created_ns),
+        }
+    )
+
+
+@commands.command()
+def resize(
+    name: VolumeName,
+    size: Annotated[
+        int, typer.Argument(metavar="SIZE", parser=parsed_by(parse_size), help="0 is no quota.")
+    ],
+    as_json: Json = False,
+) -> None:
+    """Change a volume's quota."""
+    with connect() as cluster:
+        volume = cluster.update_volume(name, size=size)
+    report(volume, as_json, f"The quota of {name} is now {_quota(volume)}.")
+
+
+@commands.command("set")
+def set_options(
+    name: VolumeName,
+    size: Annotated[int | None, size_option("The quota. 0 is none.")] = None,
+    snapshot_every: Annotated[
+        float | None, duration_option("Take a snapshot this often. 0 stops.")
+    ] = None,
+    snapshot_keep: Annotated[
+        int | None, number_option("Keep this many scheduled snapshots. 0 keeps all.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Change a volume's quota, or its schedule of snapshots."""
+    if size is None and snapshot_every is None and snapshot_keep is None:
+        raise typer.BadParameter("give --size, --snapshot-every or --snapshot-keep")
+    with connect() as cluster:
+        volume = cluster.update_volume(
+            name, size=size, snapshot_every=snapshot_every, snapshot_keep=snapshot_keep
+        )
+    report(volume, as_json, f"Volume {name}: quota {_quota(volume)}; schedule {_schedule(volume)}.")
+
+
+@commands.command()
+def rename(name: VolumeName, new: NewName, as_json: Json = False) -> None:
+    """Rename a volume."""
+    with connect() as cluster:
+        volume = cluster.update_volume(name, new_name=new)
+    report(volume, as_json, f"Renamed {name} to {new}.")
+
+
+@commands.command()
+def delete(
+    name: VolumeName,
+    now: Annotated[bool, typer.Option("--now", help="Free its space at once, for good.")] = False,
+    undelete_for: Annotated[
+        float | None, duration_option("How long it can be undeleted. Default: 1d.")
+    ] = None,
+    yes: Yes = False,
+) -> None:
+    """Delete a volume with its snapshots."""
+    if now and undelete_for:
+        raise typer.BadParameter("--now leaves nothing to undelete; leave out --undelete-for")
+    grace_s = 0.0 if now else DEFAULT_UNDELETE_S if undelete_for is None else undelete_for
+    with connect() as cluster:
+        named = [v for v in cluster.volumes(deleted=not grace_s) if v.name == name]
+        used_bytes = sum(volume.used_bytes for volume in named or [cluster.volume_info(name)])
+        finality = "" if grace_s else " for good"
+        confirm(
+            f"delete volume {name} ({format_size(used_bytes)}) and its snapshots{finality}", yes
+        )
+        cluster.delete_volume(name, now=not grace_s, undelete_for=grace_s)
+    remedy = f" For {format_duration(grace_s)}, 'nvstore volume undelete {name}' brings it back."
+    say(f"Deleted volume {name}.{remedy if grace_s else ''}")
+
+
+@commands.command()
+def undelete(name: VolumeName, as_json: Json = False) -> None:
+    """Bring back a deleted volume, with its snapshots."""
+    with connect() as cluster:
+        volume = cluster.undelete_volume(name)
+    report(volume, as_json, f"Undeleted volume {name}.")
+
+
+@commands.command()
+def clone(source: Snapshot, new: NewName, as_json: Json = False) -> None:
+    """Make a writable volume from a snapshot, without copying data."""
+    with connect() as cluster:
+        with waiting(f"Cloning {source}"):
+            cluster.clone_volume(source.volume, source.name, new)
+        report(cluster.volume_info(new), as_json, f"Cloned {source} as volume {new}.")
+
+
+def _state(volume: VolumeInfo) -> str:
+    if volume.purge_at_ns:
+        return f"{volume.state} (kept until {format_time(volume.purge_at_ns)})"
+    return volume.state
+
+
+def _quota(volume: VolumeInfo) -> str:
+    return format_size(volume.size_bytes) if volume.size_bytes else "none"
+
+
+def _schedule(volume: VolumeInfo) -> str:
+    if not volume.snapshot_every_s:
+        return "none"
+    period = format_duration(volume.snapshot_every_s)
+    return f"a snapshot every {period}, keeping {volume.snapshot_keep or 'all'}"
