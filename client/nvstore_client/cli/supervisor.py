@@ -5,7 +5,7 @@ import os
 import select
 import signal
 import subprocess
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Protocol
 
@@ -30,29 +30,27 @@ class Round(Protocol):
 
 def run_in_round(command: Sequence[str], environment: Mapping[str, str], round: Round) -> None:
     """Return if the command exits 0. Raise if it fails, or as soon as the round aborts."""
-    try:
-        # MPI hands its ranks descriptors. Our own, the round's among them, close at exec.
-        child = subprocess.Popen(command, env=environment, close_fds=False, start_new_session=True)
-    except OSError as error:
-        raise Error(f"cannot run {quoted(command[0])}: {error.strerror}", error.errno) from None
-    with ExitStack() as stack:
-        # The child is reaped last, so that its id names its own group until then.
-        stack.callback(child.wait)
-        stack.enter_context(_killed_unless_done(child.pid))
-        stack.enter_context(_forwarding_signals(child.pid))
-        exited = os.pidfd_open(child.pid)
-        stack.callback(os.close, exited)
-        _wait(child.pid, exited, round)
-        ending = os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOWAIT)
-        assert ending is not None
+    program = quoted(command[0])
+    with ExitStack() as reaping, _forwarding_signals() as forward_to, _dead_mans_switch() as arm:
+        try:
+            # MPI hands its ranks descriptors. Our own, the round's among them, close at exec.
+            child = subprocess.Popen(
+                command, env=environment, close_fds=False, start_new_session=True, preexec_fn=arm
+            )
+        except OSError as error:
+            raise Error(f"cannot run {program}: {error.strerror}", error.errno) from None
+        reaping.callback(child.wait)  # Last, so that until then its id names no other group.
+        forward_to(child.pid)
+        ending = _wait(child.pid, round)
         if ending.si_code != os.CLD_EXITED:
             cause = f"signal {ending.si_status} ({signal.strsignal(ending.si_status)})"
-            raise Error(f"{quoted(command[0])} was killed by {cause}")
+            raise Error(f"{program} was killed by {cause}")
         if ending.si_status:
-            raise Error(f"{quoted(command[0])} exited with status {ending.si_status}")
+            raise Error(f"{program} exited with status {ending.si_status}")
 
 
-def _wait(group: int, exited: int, round: Round) -> None:
+def _wait(leader: int, round: Round) -> os.waitid_result:
+    exited = os.pidfd_open(leader)
     poller = select.poll()
     poller.register(exited, select.POLLIN)
     poller.register(round, select.POLLIN)
@@ -60,26 +58,34 @@ def _wait(group: int, exited: int, round: Round) -> None:
         while exited not in dict(poller.poll()):
             round.check()
     except OSError:
-        _signal_group(group, signal.SIGTERM)
+        _signal_group(leader, signal.SIGTERM)
         poller.unregister(round)
         poller.poll(_GRACE_S * 1000)
         raise
+    finally:
+        os.close(exited)
+    ending = os.waitid(os.P_PID, leader, os.WEXITED | os.WNOWAIT)
+    assert ending is not None
+    return ending
 
 
 @contextmanager
-def _killed_unless_done(group: int) -> Iterator[None]:
-    """Have the kernel kill the group if the block raises, or if this process dies in it.
+def _dead_mans_switch() -> Iterator[Callable[[], None]]:
+    """Yield a function for a child to call. Its group is killed unless the block completes.
 
-    Closing one end of a pipe signals the owner of the other. PR_SET_PDEATHSIG would reach the
-    command alone, and leave a shell's children running.
+    The kernel does it, so it works when this process is killed too: closing one end of a pipe
+    signals the owner of the other. PR_SET_PDEATHSIG would leave a shell's children running.
     """
     ends = os.pipe()
-    try:
+
+    def arm() -> None:
         for end in ends:
-            fcntl.fcntl(end, fcntl.F_SETOWN, -group)
+            fcntl.fcntl(end, fcntl.F_SETOWN, -os.getpid())
             fcntl.fcntl(end, fcntl.F_SETSIG, signal.SIGKILL)
             fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
-        yield
+
+    try:
+        yield arm
         for end in ends:
             fcntl.fcntl(end, fcntl.F_SETFL, 0)
     finally:
@@ -88,13 +94,29 @@ def _killed_unless_done(group: int) -> Iterator[None]:
 
 
 @contextmanager
-def _forwarding_signals(group: int) -> Iterator[None]:
+def _forwarding_signals() -> Iterator[Callable[[int], None]]:
+    """Yield a function that names the group. Signals that come before it is called are held."""
+    groups: list[int] = []
+    held: list[int] = []
+
+    def forward(number: int, _: object = None) -> None:
+        if groups:
+            _signal_group(groups[0], number)
+        else:
+            held.append(number)
+
+    def forward_to(group: int) -> None:
+        groups.append(group)
+        for number in held:
+            forward(number)
+
     previous = {
-        number: signal.signal(number, lambda received, _: _signal_group(group, received))
+        number: signal.signal(number, forward)
         for number in _FORWARDED
+        if signal.getsignal(number) != signal.SIG_IGN  # As under nohup.
     }
     try:
-        yield
+        yield forward_to
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)
