@@ -1,0 +1,49 @@
+# shellcheck shell=bash
+# Sourced by the other scripts: finds Python, and keeps .venv in step with the checkout.
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd -P)
+
+fail() {
+    echo "$0: $*" >&2
+    exit 1
+}
+
+is_recent_python() {
+    "$1" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null
+}
+
+find_python() {
+    local python
+    for python in python3 python3.{11..19}; do
+        if is_recent_python "$python"; then
+            echo "$python"
+            return
+        fi
+    done
+    return 1
+}
+
+# Usage: activate_venv [EXTRA]. Installs again only when what the install depends on has changed.
+activate_venv() {
+    local extra=${1:-} venv=$root/.venv
+    local stamp=$venv/installed${extra:+-$extra}
+
+    # A virtual environment names its own place, so one that was moved or copied is of no use.
+    if ! is_recent_python "$venv/bin/python" || ! grep -qsF "$venv/bin/python" "$venv/bin/pip"; then
+        echo "Creating .venv"
+        "$(find_python)" -m venv --clear "$venv"
+    fi
+    if [ "$(install_state)" != "$(cat "$stamp" 2>/dev/null)" ]; then
+        echo "Installing nvstore into .venv"
+        (cd "$root" && "$venv/bin/python" -m pip install --quiet --disable-pip-version-check \
+            --editable ".${extra:+[$extra]}") || fail "pip could not install nvstore; see above"
+        install_state >"$stamp"
+    fi
+    export PATH=$venv/bin:$PATH
+}
+
+install_state() (
+    cd "$root" || exit
+    sha256sum pyproject.toml setup.py nvstore/base/version.py
+    find nvstore daemon client -name '*.[ch]' -exec sha256sum {} + -o -name '*.so' -print | sort
+)
