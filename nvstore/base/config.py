@@ -87,6 +87,8 @@ def _parse(path: Path) -> dict[str, Any]:
         raise BadConfig(f"{printable(path)} is not UTF-8 text; save it as UTF-8") from None
     except tomllib.TOMLDecodeError as error:
         raise BadConfig(f"{printable(path)} is not valid TOML: {error}") from None
+    except (ValueError, RecursionError):
+        raise BadConfig(f"{printable(path)} is not valid TOML: a value is too long") from None
 
 
 def write_config(path: Path, values: Mapping[str, Value]) -> None:

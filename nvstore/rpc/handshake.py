@@ -45,6 +45,8 @@ async def introduce(stream: Stream, cluster: ClusterFile, system: System) -> Non
     challenge = await _receive_greeting(stream, _CHALLENGE.size)
     _, verdict, version, _ = _CHALLENGE.unpack(challenge)
     _raise_for(verdict, version, stream)
+    if version not in WIRE_VERSIONS:
+        _raise_for(_Verdict.NO_COMMON_VERSION, version, stream)
     await stream.send([_proof(cluster, b"client", hello, challenge)])
     proof = await _receive(stream, _PROOF_BYTES)
     if not hmac.compare_digest(proof, _proof(cluster, b"server", hello, challenge)):
