@@ -81,9 +81,9 @@ def _prepare(
     disk: DirectDisk, path: Path, cluster_id: bytes, size_bytes: int | None, force: bool
 ) -> None:
     """Run every check before the first change."""
-    if disk.is_file:
+    if disk.is_file and disk.size_blocks:
         _require_sole_opener(disk)
-    elif size_bytes is not None:
+    if not disk.is_file and size_bytes is not None:
         raise InvalidArgument(f"{disk.name} is a block device, which has a size; leave out --size")
     contents = signatures.describe_contents(disk, path, cluster_id)
     if contents and not force:
