@@ -17,7 +17,7 @@ from nvstore.api.places import Place
 from nvstore.base.errors import Error, IsADirectory, NotADirectory
 from nvstore.base.units import KIB, MIB
 from nvstore_client.cli.progress import byte_bar, waiting
-from nvstore_client.cli.trees import Trees, draft_beside, stat_or_none
+from nvstore_client.cli.trees import Tree, Trees, draft_beside, stat_or_none
 
 _WORKERS = 8
 _CHUNK_BYTES = 32 * MIB
@@ -29,7 +29,7 @@ class _Item:
     source: Place
     destination: Place
     stat: os.stat_result
-    target: str | None = None
+    target: str = ""
     named: bool = False
     """The user gave this destination, so it may be a pipe or a device to write into."""
 
@@ -41,11 +41,12 @@ class _Stopped(Exception):
 class Copy:
     """Collects what is to be copied with `add`, which changes nothing, and copies it in `run`."""
 
-    def __init__(self, trees: Trees) -> None:
+    def __init__(self, sources: Trees, destination: Tree) -> None:
         self.special_files: list[Place] = []
         """Pipes, sockets and device nodes found in directories. They are left out."""
         self.copied_bytes = 0
-        self._trees = trees
+        self._sources = sources
+        self._destination = destination
         self._directories: list[_Item] = []
         self._files: list[_Item] = []
         self._lock = threading.Lock()
@@ -56,7 +57,7 @@ class Copy:
         return len(self._files)
 
     def add(self, source: Place, destination: Place) -> None:
-        tree = self._trees.of(source)
+        tree = self._sources.of(source)
         top = _Item(source, destination, tree.stat(source.path), named=True)
         if not stat.S_ISDIR(top.stat.st_mode):
             self._files.append(top)
@@ -86,7 +87,7 @@ class Copy:
                 self._copy_attributes(item)
 
     def _make_directory(self, item: _Item) -> None:
-        tree, path = self._trees.of(item.destination), item.destination.path
+        tree, path = self._destination, item.destination.path
         existing = stat_or_none(tree, path, follow=item.named)
         if existing and not stat.S_ISDIR(existing.st_mode):
             raise NotADirectory(f"{item.destination} is not a directory; move it away first")
@@ -116,12 +117,12 @@ class Copy:
             return None if self._stopping.is_set() else next(remaining, None)
 
     def _copy_file(self, item: _Item, advance: Callable[[int], None]) -> None:
-        tree, path = self._trees.of(item.destination), item.destination.path
+        tree, path = self._destination, item.destination.path
         existing = stat_or_none(tree, path, follow=item.named)
         kind = stat.S_IFMT(existing.st_mode) if existing else stat.S_IFREG
         if kind == stat.S_IFDIR:
             raise IsADirectory("the destination is a directory; move it away first")
-        with self._trees.of(item.source).open(item.source.path, "rb") as source:
+        with self._sources.of(item.source).open(item.source.path, "rb") as source:
             if item.named and kind != stat.S_IFREG:
                 with tree.open(path, "wb") as destination:
                     self._pump(item, source, destination, advance)
@@ -145,8 +146,7 @@ class Copy:
             advance(count)
 
     def _copy_symlink(self, item: _Item) -> None:
-        assert item.target
-        tree, draft = self._trees.of(item.destination), draft_beside(item.destination.path)
+        tree, draft = self._destination, draft_beside(item.destination.path)
         tree.symlink(item.target, draft)
         try:
             tree.rename(draft, item.destination.path)
@@ -155,7 +155,7 @@ class Copy:
             raise
 
     def _copy_attributes(self, item: _Item) -> None:
-        tree, mode = self._trees.of(item.destination), stat.S_IMODE(item.stat.st_mode)
+        tree, mode = self._destination, stat.S_IMODE(item.stat.st_mode)
         if not stat.S_ISDIR(item.stat.st_mode):  # The copy has another owner, whom it would run as.
             mode &= ~(stat.S_ISUID | stat.S_ISGID)
         tree.utime(item.destination.path, ns=(item.stat.st_atime_ns, item.stat.st_mtime_ns))

@@ -32,7 +32,7 @@ def cp(
     """Copy files, keeping modes, times and symlinks."""
     started = time.monotonic()
     with Trees() as trees:
-        copy = Copy(trees)
+        copy = Copy(trees, trees.of(destination))
         targets: dict[str, Place] = {}
         into = _is_container(trees, destination, len(sources))
         for source in sources:

@@ -50,7 +50,7 @@ class LocalDaemon:
             running = Path(f"/proc/{pid}/cmdline").read_bytes().split(b"\0")[:-1]
         except (FileNotFoundError, ProcessLookupError, ValueError):
             return None
-        ours = [nvstored.MODULE, self.role, "--config", self.config_path]
+        ours = [nvstored.MODULE, self.role, "--config", str(self.config_path)]
         return pid if running[-4:] == list(map(os.fsencode, ours)) else None
 
     def keep_running(self) -> None:

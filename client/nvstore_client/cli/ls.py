@@ -8,10 +8,11 @@ from typing import Annotated
 import typer
 
 from nvstore.api.places import Place
+from nvstore.api.tree import DirEntry
 from nvstore_client.cli.options import Json
 from nvstore_client.cli.output import format_time, print_json, say
 from nvstore_client.cli.places import place_argument
-from nvstore_client.cli.trees import Entry, NamedEntry, Tree, Trees, stat_or_none
+from nvstore_client.cli.trees import Tree, Trees, stat_or_none
 
 commands = typer.Typer()
 
@@ -38,16 +39,16 @@ def ls(
             say(entry.name)
 
 
-def _entries(tree: Tree, path: str) -> Sequence[Entry]:
+def _entries(tree: Tree, path: str) -> Sequence[DirEntry]:
     followed = stat_or_none(tree, path)
     if followed and stat.S_ISDIR(followed.st_mode):
         return sorted(tree.scandir(path), key=lambda entry: os.fsencode(entry.name))
     own = tree.lstat(path)
-    target = tree.readlink(path) if stat.S_ISLNK(own.st_mode) else None
-    return [NamedEntry(os.path.basename(path), own, target)]
+    target = tree.readlink(path) if stat.S_ISLNK(own.st_mode) else ""
+    return [DirEntry(os.path.basename(path), own, target)]
 
 
-def _as_record(entry: Entry) -> dict[str, object]:
+def _as_record(entry: DirEntry) -> dict[str, object]:
     return {
         "name": entry.name,
         "type": _TYPES.get(stat.S_IFMT(entry.stat.st_mode), "special"),
@@ -60,7 +61,7 @@ def _as_record(entry: Entry) -> dict[str, object]:
     }
 
 
-def _print_long(entries: Sequence[Entry]) -> None:
+def _print_long(entries: Sequence[DirEntry]) -> None:
     numbers = [(e.stat.st_nlink, e.stat.st_uid, e.stat.st_gid, e.stat.st_size) for e in entries]
     widths = [len(str(max(column))) for column in zip(*numbers, strict=True)]
     for entry, row in zip(entries, numbers, strict=True):

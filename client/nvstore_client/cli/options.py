@@ -60,14 +60,14 @@ def name_argument(kind: str, metavar: str = "NAME") -> Any:
 
 
 def path_option(metavar: str, help: str) -> Any:
-    return typer.Option(metavar=metavar, parser=parsed_by(nonempty_path), help=help)
+    return typer.Option(metavar=metavar, parser=parsed_by(_nonempty_path), help=help)
 
 
 def path_argument(metavar: str, help: str) -> Any:
-    return typer.Argument(metavar=metavar, parser=parsed_by(nonempty_path), help=help)
+    return typer.Argument(metavar=metavar, parser=parsed_by(_nonempty_path), help=help)
 
 
-def nonempty_path(text: str) -> str:
+def _nonempty_path(text: str) -> str:
     """Refuse an unset shell variable, which would otherwise mean the current directory."""
     if not text:
         raise InvalidArgument("the path is empty")

@@ -10,7 +10,7 @@ import typer
 
 import nvstore
 from nvstore.api.places import Place, find_mounts
-from nvstore.base.errors import NotADirectory, NotFound, ReadOnly, Unsupported
+from nvstore.base.errors import CheckpointAborted, NotADirectory, NotFound, ReadOnly, Unsupported
 from nvstore.base.units import format_size
 from nvstore.protocol.checkpoints import DEFAULT_ROUND_TIMEOUT_S
 from nvstore.protocol.limits import MAX_WORLD_SIZE
@@ -18,10 +18,10 @@ from nvstore_client.cli.copying import Copy
 from nvstore_client.cli.options import Json, duration_option, number_option
 from nvstore_client.cli.output import counted, report
 from nvstore_client.cli.places import place_argument
-from nvstore_client.cli.supervisor import run_in_round
-from nvstore_client.cli.trees import Trees
+from nvstore_client.cli.supervisor import CommandFailed, run_in_round
+from nvstore_client.cli.trees import LocalTree, Trees
 
-Checkpoint = Annotated[Place, place_argument(help="The name that the checkpoint will have.")]
+Target = Annotated[Place, place_argument(help="The name that the checkpoint will have.")]
 Keep = Annotated[int, number_option("Then delete all but the newest N beside it. 0 keeps all.")]
 KeepEvery = Annotated[int, number_option("Spare every Nth checkpoint from --keep.")]
 Overwrite = Annotated[
@@ -32,7 +32,7 @@ _IMPORT_TIMEOUT_S = 7 * 86400.0
 
 
 def run(
-    place: Checkpoint,
+    place: Target,
     command: Annotated[
         list[str], typer.Argument(metavar="-- COMMAND...", help="This rank's work.")
     ],
@@ -58,7 +58,7 @@ def run(
     COMMAND writes into $NVSTORE_CHECKPOINT_DIR, and is told $NVSTORE_RANK and
     $NVSTORE_WORLD_SIZE. Exits 0 only if the checkpoint was published.
     """
-    with nvstore.checkpoint(
+    round = nvstore.checkpoint(
         _mounted_path(place),
         rank=rank,
         world_size=world_size,
@@ -67,13 +67,17 @@ def run(
         keep=keep,
         keep_every=keep_every,
         overwrite=overwrite,
-    ) as round:
-        environment = os.environ | {
-            "NVSTORE_CHECKPOINT_DIR": str(round.dir),
-            "NVSTORE_RANK": str(round.rank),
-            "NVSTORE_WORLD_SIZE": str(round.world_size),
-        }
-        run_in_round(command, environment, round)
+    )
+    try:
+        with round:
+            environment = os.environ | {
+                "NVSTORE_CHECKPOINT_DIR": str(round.dir),
+                "NVSTORE_RANK": str(round.rank),
+                "NVSTORE_WORLD_SIZE": str(round.world_size),
+            }
+            run_in_round(command, environment, round)
+    except CommandFailed as error:
+        raise CheckpointAborted(f"{place} was not published: rank {round.rank}: {error}") from None
 
 
 def _mounted_path(place: Place) -> str:
@@ -99,7 +103,7 @@ def _mounted_path(place: Place) -> str:
 
 def import_directory(
     source: Annotated[Place, place_argument("SOURCE", "The directory to copy.")],
-    place: Checkpoint,
+    place: Target,
     keep: Keep = 0,
     keep_every: KeepEvery = 0,
     overwrite: Overwrite = False,
@@ -120,8 +124,12 @@ def import_directory(
             keep_every=keep_every,
             overwrite=overwrite,
         ) as round:
-            copy = Copy(trees)
-            copy.add(source, Place(place.volume, str(round.dir)))
+            # Writing through the round itself puts the bytes on its record.
+            tree, top = (
+                (round, ".") if isinstance(round, nvstore.Checkpoint) else (LocalTree(), round.dir)
+            )
+            copy = Copy(trees, tree)
+            copy.add(source, Place(None, str(top)))
             if copy.special_files:
                 raise Unsupported(f"{copy.special_files[0]} is a special file; move it away first")
             copy.run()

@@ -23,6 +23,10 @@ _FORWARDED = (
 )
 
 
+class CommandFailed(Error):
+    pass
+
+
 class Round(Protocol):
     def fileno(self) -> int: ...
     def check(self) -> None: ...
@@ -38,15 +42,15 @@ def run_in_round(command: Sequence[str], environment: Mapping[str, str], round: 
                 command, env=environment, close_fds=False, start_new_session=True, preexec_fn=arm
             )
         except OSError as error:
-            raise Error(f"cannot run {program}: {error.strerror}", error.errno) from None
+            raise CommandFailed(f"cannot run {program}: {error.strerror}", error.errno) from None
         reaping.callback(child.wait)  # Last, so that until then its id names no other group.
         forward_to(child.pid)
         ending = _wait(child.pid, round)
         if ending.si_code != os.CLD_EXITED:
             cause = f"signal {ending.si_status} ({signal.strsignal(ending.si_status)})"
-            raise Error(f"{program} was killed by {cause}")
+            raise CommandFailed(f"{program} was killed by {cause}")
         if ending.si_status:
-            raise Error(f"{program} exited with status {ending.si_status}")
+            raise CommandFailed(f"{program} exited with status {ending.si_status}")
 
 
 def _wait(leader: int, round: Round) -> os.waitid_result:

@@ -1,26 +1,16 @@
 """A volume and the local file system behind one interface, so that commands take any place."""
 
-import errno
 import os
 import secrets
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
-from dataclasses import dataclass
 from io import RawIOBase
 from typing import Literal, Protocol
 
 from nvstore import Cluster, Volume
 from nvstore.api.places import Place
+from nvstore.api.tree import DirEntry
 from nvstore_client.cli.connection import connect_for_data
-
-
-class Entry(Protocol):
-    @property
-    def name(self) -> str: ...
-    @property
-    def stat(self) -> os.stat_result: ...
-    @property
-    def target(self) -> str | None: ...
 
 
 class Tree(Protocol):
@@ -28,7 +18,7 @@ class Tree(Protocol):
 
     def stat(self, path: str, /) -> os.stat_result: ...
     def lstat(self, path: str, /) -> os.stat_result: ...
-    def scandir(self, path: str, /) -> Iterable[Entry]: ...
+    def scandir(self, path: str, /) -> Iterable[DirEntry]: ...
     def readlink(self, path: str, /) -> str: ...
     def open(self, path: str, mode: Literal["rb", "wb"], /) -> RawIOBase: ...
     def replacing(self, path: str, /) -> AbstractContextManager[RawIOBase]: ...
@@ -38,13 +28,6 @@ class Tree(Protocol):
     def remove(self, path: str, /) -> None: ...
     def chmod(self, path: str, mode: int, /) -> None: ...
     def utime(self, path: str, /, *, ns: tuple[int, int]) -> None: ...
-
-
-@dataclass(frozen=True, slots=True)
-class NamedEntry:
-    name: str
-    stat: os.stat_result
-    target: str | None = None
 
 
 class LocalTree:
@@ -57,12 +40,12 @@ class LocalTree:
     chmod = staticmethod(os.chmod)
     utime = staticmethod(os.utime)
 
-    def scandir(self, path: str) -> Iterator[NamedEntry]:
+    def scandir(self, path: str) -> Iterator[DirEntry]:
         with os.scandir(path) as entries:
             for entry in entries:
                 with suppress(FileNotFoundError):  # Removed since it was listed.
-                    target = os.readlink(entry) if entry.is_symlink() else None
-                    yield NamedEntry(entry.name, entry.stat(follow_symlinks=False), target)
+                    target = os.readlink(entry) if entry.is_symlink() else ""
+                    yield DirEntry(entry.name, entry.stat(follow_symlinks=False), target)
 
     def open(self, path: str, mode: Literal["rb", "wb"]) -> RawIOBase:
         return open(path, mode, buffering=0)
@@ -96,13 +79,11 @@ def draft_beside(path: str) -> str:
 def stat_or_none(tree: Tree, path: str, follow: bool = True) -> os.stat_result | None:
     try:
         return tree.stat(path) if follow else tree.lstat(path)
-    except OSError as error:
-        if error.errno == errno.ENOENT:
-            return None
-        raise
+    except FileNotFoundError:
+        return None
 
 
-class Trees(ExitStack["bool | None"]):
+class Trees(ExitStack):
     """Opens each volume once, and connects only if a place needs it."""
 
     def __init__(self) -> None:

@@ -161,7 +161,8 @@ def delete(
     grace_s = 0.0 if now else DEFAULT_UNDELETE_S if undelete_for is None else undelete_for
     with connect() as cluster:
         named = [v for v in cluster.volumes(deleted=not grace_s) if v.name == name]
-        used_bytes = sum(volume.used_bytes for volume in named or [cluster.volume_info(name)])
+        doomed = [v for v in named if not v.purge_at_ns] or named or [cluster.volume_info(name)]
+        used_bytes = sum(volume.used_bytes for volume in doomed)
         finality = "" if grace_s else " for good"
         confirm(
             f"delete volume {name} ({format_size(used_bytes)}) and its snapshots{finality}", yes
