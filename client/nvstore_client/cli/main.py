@@ -68,7 +68,7 @@ def _run(words: list[str]) -> int:
     cluster, rest = _split_off_cluster(words)
     # Every rank of a job starts this program, so only the named command's module is imported.
     named = [_MODULES[word] for word in rest[:1] if word in _MODULES]
-    app = _build(named or dict.fromkeys(_MODULES.values()))
+    app = _build(named if named or rest == ["--version"] else dict.fromkeys(_MODULES.values()))
     status = app([*cluster, *rest], prog_name="nvstore", standalone_mode=False)
     return status or 0
 
