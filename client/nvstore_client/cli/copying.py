@@ -19,7 +19,10 @@ from nvstore.base.units import KIB, MIB
 from nvstore_client.cli.progress import byte_bar, waiting
 from nvstore_client.cli.trees import Tree, Trees, draft_beside, stat_or_none
 
-_WORKERS = 8
+# Small files wait on commits, which they can share. Large ones each hold a chunk of memory.
+_SMALL_BYTES = 4 * MIB
+_SMALL_WORKERS = 32
+_LARGE_WORKERS = 4
 _CHUNK_BYTES = 32 * MIB
 _LEAST_CHUNK_BYTES = 64 * KIB
 
@@ -81,7 +84,10 @@ class Copy:
         with byte_bar(total_bytes) as advance:
             for item in self._directories:
                 self._make_directory(item)
-            self._copy_files(advance)
+            small = [item for item in self._files if item.stat.st_size <= _SMALL_BYTES]
+            large = [item for item in self._files if item.stat.st_size > _SMALL_BYTES]
+            self._copy_files(small, _SMALL_WORKERS, advance)
+            self._copy_files(large, _LARGE_WORKERS, advance)
             # Last, and children first: filling a directory changes its time, and needs its mode.
             for item in reversed(self._directories):
                 self._copy_attributes(item)
@@ -95,22 +101,26 @@ class Copy:
             tree.makedirs(path)
         tree.chmod(path, stat.S_IMODE(item.stat.st_mode) | stat.S_IRWXU)
 
-    def _copy_files(self, advance: Callable[[int], None]) -> None:
-        remaining = iter(self._files)
+    def _copy_files(self, files: list[_Item], width: int, advance: Callable[[int], None]) -> None:
+        remaining = iter(files)
 
         def work() -> None:
             with suppress(_Stopped):
                 while item := self._take(remaining):
                     with _naming(item):
-                        self._copy_symlink(item) if item.target else self._copy_file(item, advance)
+                        if item.target:
+                            self._copy_symlink(item)
+                        else:
+                            self._copy_file(item, advance)
 
-        with ThreadPoolExecutor(_WORKERS) as pool:
+        with ThreadPoolExecutor(width) as pool:
             try:
-                workers = [pool.submit(work) for _ in self._files[:_WORKERS]]
+                workers = [pool.submit(work) for _ in files[:width]]
                 for worker in wait(workers, return_when=FIRST_EXCEPTION).done:
                     worker.result()
-            finally:
+            except BaseException:
                 self._stopping.set()
+                raise
 
     def _take(self, remaining: Iterator[_Item]) -> _Item | None:
         with self._lock:
@@ -166,9 +176,9 @@ class Copy:
 def _naming(item: _Item) -> Iterator[None]:
     try:
         yield
+    except BrokenPipeError:
+        raise
     except OSError as error:
-        if isinstance(error, BrokenPipeError):
-            raise
         cause = error.strerror or error
         raise Error(
             f"cannot copy {item.source} to {item.destination}: {cause}", error.errno

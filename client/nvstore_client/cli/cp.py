@@ -20,7 +20,7 @@ commands = typer.Typer()
 
 @commands.command()
 def cp(
-    sources: Annotated[list[Place], place_argument("SOURCE...")],
+    sources: Annotated[list[Place], place_argument("SOURCE")],
     destination: Annotated[
         Place, place_argument("DESTINATION", "The new name, or a directory to copy into.")
     ],

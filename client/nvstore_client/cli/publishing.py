@@ -34,7 +34,7 @@ _IMPORT_TIMEOUT_S = 7 * 86400.0
 def run(
     place: Target,
     command: Annotated[
-        list[str], typer.Argument(metavar="-- COMMAND...", help="This rank's work.")
+        list[str], typer.Argument(metavar="COMMAND", help="This rank's work, after a --.")
     ],
     rank: Annotated[
         int | None, number_option("Default: from torchrun, Slurm or MPI.", 0, MAX_WORLD_SIZE - 1)
