@@ -106,11 +106,13 @@ class CheckpointInfo:
     name: bytes
     inode: int
     number: int
-    """Its place in the order of publication within its directory, from 1."""
+    """Counts the checkpoints published in its directory, from 1."""
     attempt: str
     world_size: int
     published_ns: int
     pinned: bool = False
+    sequence: int = 0
+    """Rises with each publication, whatever the clocks say."""
 
 
 @record
@@ -121,7 +123,7 @@ class Checkpoints:
 
 @request(84, Access.READ)
 class ListCheckpoints(Request[Checkpoints]):
-    """Published checkpoints, newest first, with numbers below `before` if that is not 0."""
+    """Published checkpoints, newest first, with sequences below `before` if that is not 0."""
 
     parent: int
     before: int = 0

@@ -1,0 +1,202 @@
+"""The clients that hold leases: who is connected, what each caches, and recalls.
+
+A caching client always has a Renew waiting here. A change answers it with the inodes to forget,
+and the next Renew acknowledges that. The change is reported done only after the acknowledgement,
+or after the client's right to cache has run out, which it checks itself at each use.
+"""
+
+from dataclasses import dataclass, field
+
+import trio
+
+from nvstore.base.errors import LeaseEnded
+from nvstore.protocol.extents import LeaseId
+from nvstore.protocol.leases import Renewed
+from nvstore.protocol.limits import CACHE_RIGHT_S, RENEW_INTERVAL_S
+from nvstore.rpc.server import Peer
+from nvstore_daemon.meta.db.leases import Lease
+from nvstore_daemon.meta.db.transaction import Transaction
+
+_MAX_INTERESTS = 1 << 19
+"""A client that has been told of more inodes than this is made to forget them all."""
+_MAX_RECALLS = 8192
+_IDLE_RENEW_INTERVAL_S = 3.0
+_UNREPORTED_OPEN_S = 10.0
+"""How long after losing its connection a client may still report a file that it had open."""
+
+
+@dataclass(slots=True, eq=False)
+class Client:
+    lease: Lease
+    heard_at: float
+    cache_until: float
+    peer: Peer | None = None
+    interests: dict[int, int] = field(default_factory=dict)
+    """The stamp at which it was last told of each inode."""
+    recalls: dict[int, int] = field(default_factory=dict)
+    """The stamp of each recall that it has not acknowledged."""
+    reset_stamp: int = 0
+    """Of an unacknowledged order to forget everything."""
+    acknowledged: int = 0
+    changed: trio.Event = field(default_factory=trio.Event)
+
+    @property
+    def connected(self) -> bool:
+        return self.peer is not None and self.peer.connected
+
+    @property
+    def owes_answer(self) -> bool:
+        return bool(self.recalls or self.reset_stamp)
+
+    def notify(self) -> None:
+        self.changed.set()
+        self.changed = trio.Event()
+
+
+@dataclass(slots=True)
+class Recall:
+    stamp: int
+    waits: list[tuple[Client, float]]
+
+    async def wait(self) -> None:
+        for client, cache_until in self.waits:
+            with trio.move_on_at(cache_until):
+                while client.owes_answer and client.acknowledged < self.stamp:
+                    await client.changed.wait()
+
+
+class Clients:
+    def __init__(self) -> None:
+        self.by_lease: dict[LeaseId, Client] = {}
+        self._interested: dict[tuple[int, int], tuple[Client, ...]] = {}
+        self._owing: dict[int, frozenset[Client]] = {}
+        """For each volume. Replaced whole, because the database thread reads it."""
+        self._now = trio.current_time()
+
+    def add(self, lease: Lease, inherited_stamp: int = 0) -> None:
+        """A lease inherited from an earlier server may be caching anything."""
+        now = trio.current_time()
+        client = self.by_lease[lease.id] = Client(lease, now, now + CACHE_RIGHT_S)
+        if inherited_stamp and lease.caches:
+            self._reset(client, inherited_stamp)
+
+    def remove(self, lease: LeaseId) -> None:
+        if client := self.by_lease.pop(lease, None):
+            client.recalls.clear()
+            client.reset_stamp = 0
+            self._forget(client, list(client.interests))
+            self._settle(client)
+
+    def heard(self, lease: int, peer: Peer) -> Client:
+        client = self.by_lease.get(LeaseId(lease))
+        if client is None:
+            raise LeaseEnded("the client's lease has ended")
+        client.heard_at = trio.current_time()
+        if peer.connected:
+            client.peer = peer
+        return client
+
+    def overdue(self) -> list[LeaseId]:
+        self._now = trio.current_time()
+        return [
+            lease
+            for lease, client in self.by_lease.items()
+            if self._now - client.heard_at > client.lease.term_ns / 1e9
+        ]
+
+    def is_connected(self, lease: LeaseId) -> bool:
+        client = self.by_lease.get(lease)
+        return client is not None and client.connected
+
+    def may_have_open(self, volume: int, inode: int) -> bool:
+        return any(
+            (client.reset_stamp or inode in client.recalls)
+            and (client.connected or self._now - client.heard_at < _UNREPORTED_OPEN_S)
+            for client in self._owing.get(volume, ())
+        )
+
+    async def await_recalls(self, client: Client, acknowledged: int) -> None:
+        """The first half of a renewal. `recalls_for` follows, with no checkpoint between."""
+        client.cache_until = trio.current_time() + CACHE_RIGHT_S
+        self._acknowledge(client, acknowledged)
+        with trio.move_on_after(
+            RENEW_INTERVAL_S if client.lease.caches else _IDLE_RENEW_INTERVAL_S
+        ):
+            while not client.owes_answer and client.lease.id in self.by_lease:
+                await client.changed.wait()
+
+    def recalls_for(self, client: Client, stamp: int) -> Renewed:
+        if client.lease.id not in self.by_lease:
+            raise LeaseEnded("the client's lease has ended")
+        if client.reset_stamp:
+            return Renewed(stamp, everything=True)
+        return Renewed(stamp, tuple(client.recalls))
+
+    def after_commit(self, tx: Transaction, replaced_volumes: list[int]) -> Recall | None:
+        effects = tx.effects
+        caller = self.by_lease.get(tx.caller.id) if tx.caller else None
+        for volume in replaced_volumes:
+            for client in self.by_lease.values():
+                if client.lease.volume == volume and client.lease.caches:
+                    self._reset(client, tx.stamp)
+        affected: set[Client] = set()
+        for volume, inode in effects.recalled:
+            for client in self._interested.get((volume, inode), ()):
+                if client is not caller or inode not in effects.disclosed:
+                    self._recall(client, inode, tx.stamp)
+                    affected.add(client)
+        for volume in {volume for volume, _ in effects.recalled}.union(replaced_volumes):
+            affected.update(c for c in self._owing.get(volume, ()) if c.reset_stamp)
+        if caller and effects.replayed:  # The first answer may never have been waited for.
+            affected.update(self._owing.get(caller.lease.volume, ()))
+        if caller and caller.lease.caches:
+            self._note_interest(caller, effects.disclosed, tx.stamp)
+        waits = [(client, client.cache_until) for client in affected]
+        return Recall(tx.stamp, waits) if waits else None
+
+    def _note_interest(self, client: Client, inodes: list[int], stamp: int) -> None:
+        for inode in inodes:
+            if inode not in client.interests:
+                key = (client.lease.volume, inode)
+                self._interested[key] = (*self._interested.get(key, ()), client)
+            client.interests[inode] = stamp
+        if len(client.interests) > _MAX_INTERESTS and not client.reset_stamp:
+            self._reset(client, stamp)
+
+    def _recall(self, client: Client, inode: int, stamp: int) -> None:
+        if client.reset_stamp or len(client.recalls) >= _MAX_RECALLS:
+            self._reset(client, stamp)
+        else:
+            client.recalls[inode] = stamp
+            self._settle(client)
+
+    def _reset(self, client: Client, stamp: int) -> None:
+        client.reset_stamp = max(client.reset_stamp, stamp)
+        self._settle(client)
+
+    def _acknowledge(self, client: Client, stamp: int) -> None:
+        client.acknowledged = max(client.acknowledged, stamp)
+        if not client.owes_answer:
+            return
+        done = {inode: at for inode, at in client.recalls.items() if at <= stamp}
+        for inode in done:
+            del client.recalls[inode]
+        if 0 < client.reset_stamp <= stamp:
+            done, client.reset_stamp = dict.fromkeys(client.interests, client.reset_stamp), 0
+        # What it was told at or after a recall, it may still have.
+        self._forget(client, [i for i, at in done.items() if client.interests.get(i, at) < at])
+        self._settle(client)
+
+    def _forget(self, client: Client, inodes: list[int]) -> None:
+        for inode in inodes:
+            del client.interests[inode]
+            key = (client.lease.volume, inode)
+            if others := tuple(other for other in self._interested.pop(key) if other is not client):
+                self._interested[key] = others
+
+    def _settle(self, client: Client) -> None:
+        volume = client.lease.volume
+        owing = self._owing.get(volume, frozenset())
+        if client.owes_answer != (client in owing):
+            self._owing[volume] = owing ^ {client}
+        client.notify()

@@ -1,0 +1,147 @@
+"""Group commit: operations that arrive together share one transaction and one flush.
+
+Each runs in a savepoint, so one that fails never fails its batch. Operations, and the effects
+that follow their commit, happen in the order of their stamps.
+"""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Generic, Protocol, TypeVar
+
+import trio
+
+from nvstore.base.errors import Error, InvalidArgument, TryAgain
+from nvstore.base.system import System
+from nvstore_daemon.meta.db.database import Database, DatabaseFailed
+from nvstore_daemon.meta.db.events import Presence
+from nvstore_daemon.meta.db.transaction import Transaction
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_MAX_BATCH = 256
+_STAMP_BITS = 42
+"""A stamp is the leader's epoch above a counter, so stamps rise across restarts."""
+
+
+class Superseded(Error):
+    """Another server has taken over the database."""
+
+
+class Settling(Protocol):
+    async def wait(self) -> None:
+        """Return once no cache can still serve what the operation changed."""
+
+
+@dataclass(slots=True)
+class _Work(Generic[T]):
+    operation: Callable[[Transaction], T]
+    writes: bool
+    done: trio.Event = field(default_factory=trio.Event)
+    tx: Transaction | None = None
+    result: Any = None
+    error: Exception | None = None
+    settling: Settling | None = None
+
+
+class Committer:
+    def __init__(
+        self,
+        db: Database,
+        epoch: int,
+        system: System,
+        presence: Presence,
+        after_commit: Callable[[Transaction], Settling | None],
+    ) -> None:
+        self._db = db
+        self._epoch = epoch
+        self._system = system
+        self._presence = presence
+        self._after_commit = after_commit
+        self._stamp = epoch << _STAMP_BITS
+        self._queue: list[_Work[Any]] = []
+        self._arrived = trio.Event()
+        self._busy = False
+        self.settled_stamp = self._stamp
+        """Every operation up to this one has had its effects."""
+
+    async def write(self, operation: Callable[[Transaction], T]) -> T:
+        """Return once it is durable and recalled. Cancelling the caller does not stop it."""
+        return await self._submit(_Work(operation, writes=True))
+
+    async def read(self, operation: Callable[[Transaction], T], short: bool = True) -> T:
+        work = _Work(operation, writes=False)
+        if not (short and self._db.embedded) or self._busy or self._queue:
+            return await self._submit(work)
+        self._transact([work])
+        self._finish([work])
+        return await self._result(work)
+
+    async def run(self) -> None:
+        while True:
+            if not self._queue:
+                self._arrived = trio.Event()
+                await self._arrived.wait()
+            batch, self._queue = self._queue[:_MAX_BATCH], self._queue[_MAX_BATCH:]
+            self._busy = True
+            await self._system.run_blocking(self._transact, batch)
+            self._busy = False
+            self._finish(batch)
+            await trio.lowlevel.checkpoint_if_cancelled()
+
+    async def _submit(self, work: _Work[T]) -> T:
+        self._queue.append(work)
+        self._arrived.set()
+        await work.done.wait()
+        return await self._result(work)
+
+    async def _result(self, work: _Work[T]) -> T:
+        if work.error is not None:
+            raise work.error
+        if work.settling is not None:
+            await work.settling.wait()
+        result: T = work.result
+        return result
+
+    def _finish(self, batch: list[_Work[Any]]) -> None:
+        for work in batch:
+            if work.error is None and work.tx is not None:
+                work.settling = self._after_commit(work.tx)
+            work.done.set()
+        self.settled_stamp = self._stamp
+
+    def _transact(self, batch: list[_Work[Any]]) -> None:
+        writes = any(work.writes for work in batch)
+        try:
+            self._db.begin(writes)
+            if writes and self._db.lock_epoch() != self._epoch:
+                raise Superseded("another metadata server has taken over the database")
+            for work in batch:
+                self._attempt(work)
+            self._db.commit()
+        except DatabaseFailed as error:
+            log.error("the database failed: %s", error)
+            for work in batch:
+                work.error = TryAgain(f"the metadata database failed: {error}")
+        finally:
+            self._db.rollback()
+
+    def _attempt(self, work: _Work[Any]) -> None:
+        self._stamp += 1
+        tx = work.tx = Transaction(self._db, self._system, self._presence, self._stamp)
+        if work.writes:
+            self._db.run("SAVEPOINT operation")
+        try:
+            work.result = work.operation(tx)
+            tx.finish()
+        except DatabaseFailed:
+            raise
+        except Exception as error:
+            too_wide = isinstance(error, OverflowError)
+            work.error = InvalidArgument("a number does not fit in 63 bits") if too_wide else error
+            if work.writes:
+                tx.roll_back()
+        if work.writes:
+            self._db.run("RELEASE SAVEPOINT operation")

@@ -1,0 +1,63 @@
+"""What the server needs of a database. Statements use `?` and the SQL that engines share."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, Protocol
+
+Row = tuple[Any, ...]
+
+
+class DatabaseFailed(Exception):
+    """The database itself failed, as when its disk is full. The transaction is lost."""
+
+
+class Database(Protocol):
+    embedded: bool
+    """Reads need no round trip, so a short one is not worth a hand-off to a thread."""
+
+    def begin(self, write: bool) -> None: ...
+
+    def commit(self) -> None:
+        """Return once the transaction is durable."""
+
+    def rollback(self) -> None: ...
+
+    def lock_epoch(self) -> int:
+        """Return the leader's epoch, which then cannot change until the transaction ends."""
+
+    def has_table(self, name: str) -> bool: ...
+
+    def define(self, statement: str) -> None:
+        """Run a schema statement, filling in `{bytes}` and `{clustered}` for this engine."""
+
+    def run(self, sql: str, *parameters: object) -> int:
+        """Return the number of rows changed."""
+
+    def run_many(self, sql: str, rows: Iterable[Sequence[object]]) -> None: ...
+
+    def all(self, sql: str, *parameters: object) -> list[Row]: ...
+
+    def close(self) -> None: ...
+
+
+def one(db: Database, sql: str, *parameters: object) -> Row | None:
+    rows = db.all(sql, *parameters)
+    return rows[0] if rows else None
+
+
+def value(db: Database, sql: str, *parameters: object) -> Any:
+    """Return the first column of the first row, or None."""
+    rows = db.all(sql, *parameters)
+    return rows[0][0] if rows else None
+
+
+def marks(count: int) -> str:
+    return ", ".join("?" * count)
+
+
+def all_in(db: Database, sql: str, items: Sequence[object], *parameters: object) -> list[Row]:
+    """Run a query that ends in `IN`, for any number of items."""
+    rows: list[Row] = []
+    for start in range(0, len(items), 512):
+        chunk = items[start : start + 512]
+        rows += db.all(f"{sql} ({marks(len(chunk))})", *parameters, *chunk)
+    return rows

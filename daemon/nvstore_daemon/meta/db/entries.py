@@ -1,0 +1,63 @@
+"""Directory entries, and the counts and times that their directory keeps of them."""
+
+from nvstore.base.errors import InvalidArgument, NameTooLong, NotFound, NotPermitted
+from nvstore.base.text import quoted
+from nvstore.protocol.files import Attr, Entry
+from nvstore.protocol.limits import CONTROL_NAME, MAX_NAME_BYTES, STAGING_PREFIX
+from nvstore_daemon.meta.db import inodes
+from nvstore_daemon.meta.db.transaction import VISIBLE, Transaction
+from nvstore_daemon.meta.db.versioned import ENTRIES, INODES
+
+_TARGET = (
+    f"SELECT {INODES.columns} FROM inodes WHERE {VISIBLE} AND inode ="
+    f" (SELECT inode FROM entries WHERE {VISIBLE} AND parent = ? AND name = ?)"
+)
+
+
+def check_name(name: bytes) -> None:
+    if len(name) > MAX_NAME_BYTES:
+        raise NameTooLong(f"a name is over {MAX_NAME_BYTES} bytes")
+    if name in (b"", b".", b"..") or b"/" in name or b"\0" in name:
+        raise InvalidArgument(f"{quoted(name)} is not a valid file name")
+
+
+def check_new_name(name: bytes) -> None:
+    check_name(name)
+    if name == CONTROL_NAME or name.startswith(STAGING_PREFIX):
+        raise NotPermitted(f"the name {quoted(name)} is reserved for checkpoint rounds")
+
+
+def find(tx: Transaction, parent: int, name: bytes) -> Attr | None:
+    check_name(name)
+    view = tx.view
+    rows = tx.db.all(_TARGET, *view, *view, parent, name)
+    return Attr(*rows[0]) if rows else None
+
+
+def require(tx: Transaction, parent: int, name: bytes) -> Attr:
+    if attr := find(tx, parent, name):
+        return attr
+    raise NotFound(f"{quoted(name)} does not exist")
+
+
+def page(tx: Transaction, parent: int, after: bytes, limit: int) -> list[Entry]:
+    where = "parent = ? AND name > ? ORDER BY name LIMIT ?"
+    return [Entry(*row) for row in ENTRIES.select(tx, where, parent, after, limit)]
+
+
+def add(tx: Transaction, directory: Attr, name: bytes, child: Attr) -> None:
+    ENTRIES.put(tx, [(directory.inode, name, child.inode)])
+    tx.changed_entries[directory.inode, name] = child.inode
+    _count(tx, directory, child, 1)
+
+
+def remove(tx: Transaction, directory: Attr, name: bytes, child: Attr) -> None:
+    ENTRIES.delete(tx, ENTRIES.by_key, directory.inode, name)
+    tx.changed_entries[directory.inode, name] = 0
+    _count(tx, directory, child, -1)
+
+
+def _count(tx: Transaction, directory: Attr, child: Attr, step: int) -> None:
+    directory = tx.changed_attrs.get(directory.inode, directory)
+    links = directory.links + step * child.is_directory if directory.links else 0
+    inodes.update(tx, directory, size=directory.size + step, links=links, mtime_ns=tx.now_ns)

@@ -1,0 +1,59 @@
+"""What a transaction tells the rest of the server once it has committed."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from nvstore.protocol.checkpoints import Outcome
+from nvstore.protocol.extents import LeaseId
+from nvstore_daemon.meta.db.leases import Lease
+
+
+@dataclass(frozen=True, slots=True)
+class LeaseOpened:
+    lease: Lease
+
+
+@dataclass(frozen=True, slots=True)
+class LeaseClosed:
+    lease: LeaseId
+
+
+@dataclass(frozen=True, slots=True)
+class VolumeReplaced:
+    """Nothing cached about the volume holds any more."""
+
+    volume: int
+
+
+@dataclass(frozen=True, slots=True)
+class LocksReleased:
+    volume: int
+    inode: int
+
+
+@dataclass(frozen=True, slots=True)
+class RoundChanged:
+    volume: int
+    outcome: Outcome
+    all_voted: bool
+    deadline_ns: int
+    new_leases: tuple[LeaseId, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class JobAdded:
+    pass
+
+
+Event = LeaseOpened | LeaseClosed | VolumeReplaced | LocksReleased | RoundChanged | JobAdded
+
+
+class Presence(Protocol):
+    """What the server knows from its connections and no table records."""
+
+    def is_connected(self, lease: LeaseId) -> bool: ...
+
+    def may_have_open(self, volume: int, inode: int) -> bool:
+        """Whether a client may have opened this from its cache, and not yet said so."""
+
+    def misses_a_member(self, volume: int, round_id: int) -> bool: ...

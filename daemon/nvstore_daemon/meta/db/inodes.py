@@ -1,0 +1,80 @@
+"""Inodes. Saving one recalls it from every cache."""
+
+import operator
+import stat
+from typing import Any
+
+from nvstore.base.errors import InvalidArgument, IsADirectory, NotADirectory, Stale
+from nvstore.protocol.files import Attr
+from nvstore_daemon.meta.db.database import all_in
+from nvstore_daemon.meta.db.transaction import VISIBLE, Transaction
+from nvstore_daemon.meta.db.versioned import INODES, ORPHANS
+
+_FIELDS = INODES.columns.split(", ")
+_POSITIONS = {name: position for position, name in enumerate(_FIELDS)}
+_row_of = operator.attrgetter(*_FIELDS)
+
+
+def find(tx: Transaction, inode: int) -> Attr | None:
+    if attr := tx.changed_attrs.get(inode):
+        return attr
+    rows = INODES.select(tx, "inode = ?", inode)
+    return Attr(*rows[0]) if rows else None
+
+
+def find_many(tx: Transaction, numbers: list[int]) -> dict[int, Attr]:
+    query = f"SELECT {INODES.columns} FROM inodes WHERE {VISIBLE} AND inode IN"
+    return {row[0]: Attr(*row) for row in all_in(tx.db, query, numbers, *tx.view)}
+
+
+def require(tx: Transaction, inode: int) -> Attr:
+    if attr := find(tx, inode):
+        return attr
+    raise Stale(f"inode {inode} no longer exists")
+
+
+def require_directory(tx: Transaction, inode: int) -> Attr:
+    attr = require(tx, inode)
+    if not attr.is_directory:
+        raise NotADirectory("a part of the path is not a directory")
+    return attr
+
+
+def require_file(tx: Transaction, inode: int) -> Attr:
+    attr = require(tx, inode)
+    if attr.is_directory:
+        raise IsADirectory("it is a directory")
+    if not attr.is_file:
+        raise InvalidArgument("it is not a regular file")
+    return attr
+
+
+def create(tx: Transaction, mode: int, uid: int, gid: int, **others: Any) -> Attr:
+    volume, now = tx.volume, tx.now_ns
+    links = 2 if stat.S_ISDIR(mode) else 1
+    blank = Attr(
+        volume.next_inode, mode, uid, gid, links, 0, 0, 0, now, now, now, tx.stamp, 0, 0, b"", 0
+    )
+    volume.next_inode += 1
+    volume.inodes += 1
+    return update(tx, blank, **others)
+
+
+def update(tx: Transaction, attr: Attr, **changes: Any) -> Attr:
+    """Change some fields, and the ctime, of the inode as this transaction last left it."""
+    row = list(_row_of(tx.changed_attrs.get(attr.inode, attr)))
+    row[_POSITIONS["ctime_ns"]] = tx.now_ns
+    for name, changed in changes.items():
+        row[_POSITIONS[name]] = changed
+    INODES.put(tx, [tuple(row)])
+    saved = tx.changed_attrs[attr.inode] = Attr(*row)
+    tx.recall(attr.inode)
+    return saved
+
+
+def drop_link(tx: Transaction, attr: Attr, since_ns: int | None = None) -> None:
+    """Take a name away. With its last, the inode and all below it are left to upkeep."""
+    links = 0 if attr.is_directory else attr.links - 1
+    update(tx, attr, links=links)
+    if not links:
+        ORPHANS.put(tx, [(attr.inode, tx.now_ns if since_ns is None else since_ns)])

@@ -1,0 +1,182 @@
+"""The schema, as numbered migrations. A released migration never changes.
+
+Every per-volume key starts with the volume id. Tables with `born` and `died` keep the rows of
+snapshots beside the live ones: see `versioned`.
+"""
+
+from nvstore.base.errors import BadConfig, IncompatibleVersion
+from nvstore_daemon.meta.db.database import Database
+
+LIVE = 1 << 62
+"""The generation in which a live row dies."""
+
+_GENERATIONS = "born BIGINT NOT NULL, died BIGINT NOT NULL"
+
+_VERSION_1 = f"""
+CREATE TABLE cluster (
+    id {{bytes}} NOT NULL, schema_version BIGINT NOT NULL, epoch BIGINT NOT NULL,
+    next_volume BIGINT NOT NULL, alarm TEXT NOT NULL);
+
+CREATE TABLE nodes (
+    name TEXT PRIMARY KEY, rack TEXT NOT NULL, addresses TEXT NOT NULL, state TEXT NOT NULL,
+    version TEXT NOT NULL) {{clustered}};
+
+CREATE TABLE devices (
+    id BIGINT PRIMARY KEY, node TEXT NOT NULL, addresses TEXT NOT NULL, path {{bytes}} NOT NULL,
+    state TEXT NOT NULL, capacity_bytes BIGINT NOT NULL, used_bytes BIGINT NOT NULL,
+    problem TEXT NOT NULL, witness BIGINT NOT NULL) {{clustered}};
+
+CREATE TABLE volumes (
+    id BIGINT PRIMARY KEY, name TEXT NOT NULL, state TEXT NOT NULL, copies BIGINT NOT NULL,
+    size_bytes BIGINT NOT NULL, used_bytes BIGINT NOT NULL, inodes BIGINT NOT NULL,
+    created_ns BIGINT NOT NULL, next_inode BIGINT NOT NULL, generation BIGINT NOT NULL,
+    frozen BIGINT NOT NULL, snapshot_every_ns BIGINT NOT NULL, snapshot_keep BIGINT NOT NULL,
+    purge_at_ns BIGINT NOT NULL) {{clustered}};
+CREATE INDEX volumes_by_name ON volumes (name);
+
+CREATE TABLE snapshots (
+    volume BIGINT NOT NULL, generation BIGINT NOT NULL, name TEXT NOT NULL,
+    created_ns BIGINT NOT NULL, used_bytes BIGINT NOT NULL, inodes BIGINT NOT NULL,
+    scheduled BIGINT NOT NULL, PRIMARY KEY (volume, generation)) {{clustered}};
+CREATE UNIQUE INDEX snapshots_by_name ON snapshots (volume, name);
+
+CREATE TABLE jobs (
+    volume BIGINT NOT NULL, kind TEXT NOT NULL, source BIGINT NOT NULL,
+    generation BIGINT NOT NULL, stage BIGINT NOT NULL, position {{bytes}},
+    PRIMARY KEY (volume, kind)) {{clustered}};
+
+CREATE TABLE inodes (
+    volume BIGINT NOT NULL, inode BIGINT NOT NULL, {_GENERATIONS},
+    mode BIGINT NOT NULL, uid BIGINT NOT NULL, gid BIGINT NOT NULL, links BIGINT NOT NULL,
+    size BIGINT NOT NULL, stored_bytes BIGINT NOT NULL, rdev BIGINT NOT NULL,
+    atime_ns BIGINT NOT NULL, mtime_ns BIGINT NOT NULL, ctime_ns BIGINT NOT NULL,
+    data_version BIGINT NOT NULL, round BIGINT NOT NULL, parent BIGINT NOT NULL,
+    target {{bytes}} NOT NULL, xattrs BIGINT NOT NULL,
+    PRIMARY KEY (volume, inode, died)) {{clustered}};
+CREATE INDEX inodes_dead ON inodes (volume, died, inode) WHERE died < {LIVE};
+
+CREATE TABLE entries (
+    volume BIGINT NOT NULL, parent BIGINT NOT NULL, name {{bytes}} NOT NULL, {_GENERATIONS},
+    inode BIGINT NOT NULL, PRIMARY KEY (volume, parent, name, died)) {{clustered}};
+CREATE INDEX entries_dead ON entries (volume, died, parent, name) WHERE died < {LIVE};
+
+CREATE TABLE slices (
+    volume BIGINT NOT NULL, inode BIGINT NOT NULL, start BIGINT NOT NULL, {_GENERATIONS},
+    length BIGINT NOT NULL, extent {{bytes}} NOT NULL, extent_offset BIGINT NOT NULL,
+    PRIMARY KEY (volume, inode, start, died)) {{clustered}};
+CREATE INDEX slices_by_extent ON slices (extent);
+CREATE INDEX slices_dead ON slices (volume, died, inode, start) WHERE died < {LIVE};
+
+CREATE TABLE xattrs (
+    volume BIGINT NOT NULL, inode BIGINT NOT NULL, name {{bytes}} NOT NULL, {_GENERATIONS},
+    value {{bytes}} NOT NULL, PRIMARY KEY (volume, inode, name, died));
+CREATE INDEX xattrs_dead ON xattrs (volume, died, inode, name) WHERE died < {LIVE};
+
+CREATE TABLE orphans (
+    volume BIGINT NOT NULL, inode BIGINT NOT NULL, {_GENERATIONS},
+    since_ns BIGINT NOT NULL, PRIMARY KEY (volume, inode, died)) {{clustered}};
+CREATE INDEX orphans_dead ON orphans (volume, died, inode) WHERE died < {LIVE};
+
+CREATE TABLE checkpoints (
+    volume BIGINT NOT NULL, inode BIGINT NOT NULL, {_GENERATIONS},
+    phase TEXT NOT NULL, parent BIGINT NOT NULL, name {{bytes}} NOT NULL, attempt TEXT NOT NULL,
+    world_size BIGINT NOT NULL, number BIGINT NOT NULL, sequence BIGINT NOT NULL,
+    published_ns BIGINT NOT NULL, pinned BIGINT NOT NULL,
+    PRIMARY KEY (volume, inode, died)) {{clustered}};
+CREATE INDEX checkpoints_in_order ON checkpoints (volume, parent, sequence);
+CREATE INDEX checkpoints_expired ON checkpoints (volume, inode) WHERE phase = 'expired';
+CREATE INDEX checkpoints_dead ON checkpoints (volume, died, inode) WHERE died < {LIVE};
+
+CREATE TABLE extents (
+    id {{bytes}} PRIMARY KEY, size_bytes BIGINT NOT NULL, digest {{bytes}} NOT NULL,
+    data_shards BIGINT NOT NULL, parity_shards BIGINT NOT NULL, wanted_copies BIGINT NOT NULL,
+    short BIGINT NOT NULL) {{clustered}};
+CREATE INDEX extents_short ON extents (id) WHERE short = 1;
+
+CREATE TABLE copies (
+    extent {{bytes}} NOT NULL, key {{bytes}} NOT NULL, device BIGINT NOT NULL,
+    shard BIGINT NOT NULL, encoding BIGINT NOT NULL, damaged BIGINT NOT NULL,
+    PRIMARY KEY (extent, key)) {{clustered}};
+CREATE UNIQUE INDEX copies_by_device ON copies (device, key);
+CREATE INDEX copies_damaged ON copies (extent) WHERE damaged = 1;
+
+CREATE TABLE released (extent {{bytes}} PRIMARY KEY) {{clustered}};
+
+CREATE TABLE condemned (
+    device BIGINT NOT NULL, key {{bytes}} NOT NULL, since_ns BIGINT NOT NULL,
+    PRIMARY KEY (device, key)) {{clustered}};
+
+CREATE TABLE leases (
+    id BIGINT PRIMARY KEY, volume BIGINT NOT NULL, snapshot BIGINT NOT NULL,
+    caches BIGINT NOT NULL, term_ns BIGINT NOT NULL, watermark BIGINT NOT NULL,
+    keys_closed_below BIGINT NOT NULL, host TEXT NOT NULL, pid BIGINT NOT NULL,
+    version TEXT NOT NULL, mount TEXT NOT NULL, opened_ns BIGINT NOT NULL) {{clustered}};
+
+CREATE TABLE outcomes (
+    lease BIGINT NOT NULL, sequence BIGINT NOT NULL, failed BIGINT NOT NULL,
+    reply {{bytes}} NOT NULL, PRIMARY KEY (lease, sequence)) {{clustered}};
+
+CREATE TABLE holds (
+    volume BIGINT NOT NULL, inode BIGINT NOT NULL, lease BIGINT NOT NULL, round BIGINT NOT NULL,
+    PRIMARY KEY (volume, inode, lease)) {{clustered}};
+CREATE INDEX holds_by_lease ON holds (lease);
+CREATE INDEX holds_by_round ON holds (volume, round);
+
+CREATE TABLE locks (
+    volume BIGINT NOT NULL, inode BIGINT NOT NULL, flock BIGINT NOT NULL, lease BIGINT NOT NULL,
+    owner BIGINT NOT NULL, first_byte BIGINT NOT NULL, last_byte BIGINT NOT NULL,
+    mode BIGINT NOT NULL, pid BIGINT NOT NULL,
+    PRIMARY KEY (volume, inode, flock, lease, owner, first_byte)) {{clustered}};
+CREATE INDEX locks_by_lease ON locks (lease);
+
+CREATE TABLE rounds (
+    volume BIGINT NOT NULL, id BIGINT NOT NULL, parent BIGINT NOT NULL, name {{bytes}} NOT NULL,
+    attempt TEXT NOT NULL, terms {{bytes}} NOT NULL, uid BIGINT NOT NULL, state TEXT NOT NULL,
+    reason TEXT NOT NULL, at_fault {{bytes}} NOT NULL, joined BIGINT NOT NULL,
+    voted BIGINT NOT NULL, opened_ns BIGINT NOT NULL, fill_by_ns BIGINT NOT NULL,
+    ended_ns BIGINT NOT NULL, PRIMARY KEY (volume, id)) {{clustered}};
+CREATE INDEX rounds_by_name ON rounds (volume, parent, name, id);
+CREATE INDEX rounds_by_end ON rounds (ended_ns);
+
+CREATE TABLE ranks (
+    volume BIGINT NOT NULL, round BIGINT NOT NULL, rank BIGINT NOT NULL, nonce BIGINT NOT NULL,
+    lease BIGINT NOT NULL, host TEXT NOT NULL, state TEXT NOT NULL,
+    written_bytes BIGINT NOT NULL, joined_ns BIGINT NOT NULL, ended_ns BIGINT NOT NULL,
+    PRIMARY KEY (volume, round, rank)) {{clustered}};
+CREATE INDEX ranks_by_lease ON ranks (lease, round)
+"""
+
+MIGRATIONS = (_VERSION_1,)
+
+
+def take_over(db: Database, cluster_id: bytes) -> int:
+    """Bring the schema up to date and return a new epoch, which fences every earlier leader."""
+    db.begin(write=True)
+    try:
+        version = _check(db, cluster_id) if db.has_table("cluster") else 0
+        for migration in MIGRATIONS[version:]:
+            for statement in migration.split(";"):
+                db.define(statement)
+        if version == 0:
+            db.run("INSERT INTO cluster VALUES (?, 0, 0, 1, '')", cluster_id)
+        db.run("UPDATE cluster SET schema_version = ?, epoch = epoch + 1", len(MIGRATIONS))
+        epoch = db.lock_epoch()
+        db.commit()
+    except BaseException:
+        db.rollback()
+        raise
+    return epoch
+
+
+def _check(db: Database, cluster_id: bytes) -> int:
+    found_id, version = db.all("SELECT id, schema_version FROM cluster")[0]
+    if version > len(MIGRATIONS):
+        raise IncompatibleVersion(
+            f"the database has schema version {version}, and this release knows"
+            f" {len(MIGRATIONS)}; upgrade nvstore"
+        )
+    if found_id != cluster_id:
+        raise BadConfig(
+            f"the database belongs to cluster {found_id.hex()}; use that cluster's file"
+        )
+    return int(version)

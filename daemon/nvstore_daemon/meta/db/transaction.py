@@ -1,0 +1,125 @@
+"""One operation's view of the database, and the record of what it changed."""
+
+from dataclasses import dataclass, field
+
+from nvstore.base.errors import Error, InvalidArgument, TryAgain
+from nvstore.base.system import System
+from nvstore.protocol.files import Attr, Entry, Facts, FileMap
+from nvstore.protocol.volumes import VolumeState
+from nvstore_daemon.meta.db.database import Database, value
+from nvstore_daemon.meta.db.events import Event, Presence
+from nvstore_daemon.meta.db.leases import Lease
+from nvstore_daemon.meta.db.volumes import VOLUMES, Volume
+
+VISIBLE = "volume = ? AND born <= ? AND died > ?"
+"""Selects the rows that a transaction sees, given `Transaction.view`."""
+
+
+@dataclass(slots=True)
+class Effects:
+    """Acted on after the commit. Inodes are (volume, inode)."""
+
+    recalled: set[tuple[int, int]] = field(default_factory=set)
+    disclosed: list[int] = field(default_factory=list)
+    """Inodes that the caller may now cache."""
+    events: list[Event] = field(default_factory=list)
+    replayed: bool = False
+
+
+class Transaction:
+    def __init__(self, db: Database, system: System, presence: Presence, stamp: int) -> None:
+        self.db = db
+        self.system = system
+        self.presence = presence
+        self.stamp = stamp
+        self.now_ns = system.now_ns()
+        self.caller: Lease | None = None
+        self.effects = Effects()
+        self.changed_attrs: dict[int, Attr] = {}
+        self.changed_entries: dict[tuple[int, bytes], int] = {}
+        self._volume: Volume | None = None
+        self._snapshot = 0
+        self._counters = (0, 0, 0)
+
+    @property
+    def lease(self) -> Lease:
+        if self.caller is None:
+            raise InvalidArgument("this request needs a lease")
+        return self.caller
+
+    @property
+    def volume(self) -> Volume:
+        """The volume being worked on: the lease's, unless another was entered."""
+        if self._volume is None:
+            self.enter(_open_volume(self.db, self.lease), self.lease.snapshot)
+        assert self._volume is not None
+        return self._volume
+
+    @property
+    def view(self) -> tuple[int, int, int]:
+        volume = self.volume
+        generation = self._snapshot or volume.generation
+        return volume.id, generation, generation
+
+    def enter(self, volume: Volume, snapshot: int = 0) -> None:
+        self.finish()
+        self.changed_attrs.clear()
+        self.changed_entries.clear()
+        self._volume, self._snapshot = volume, snapshot
+        self._counters = (volume.used_bytes, volume.inodes, volume.next_inode)
+
+    def finish(self) -> None:
+        """Store the volume's counters, which operations change in memory."""
+        if volume := self._volume:
+            counters = (volume.used_bytes, volume.inodes, volume.next_inode)
+            if counters != self._counters:
+                self._counters = counters
+                self.db.run(
+                    "UPDATE volumes SET used_bytes = ?, inodes = ?, next_inode = ? WHERE id = ?",
+                    *counters,
+                    volume.id,
+                )
+
+    def roll_back(self) -> None:
+        """Undo the operation so far, in a write transaction. The others in its batch stand."""
+        self.db.run("ROLLBACK TO SAVEPOINT operation")
+        self.effects, self._volume = Effects(), None
+        self.changed_attrs.clear()
+        self.changed_entries.clear()
+
+    def recall(self, inode: int) -> None:
+        self.effects.recalled.add((self.volume.id, inode))
+
+    def announce(self, event: Event) -> None:
+        self.effects.events.append(event)
+
+    def facts(
+        self,
+        *attrs: Attr,
+        entries: tuple[Entry, ...] = (),
+        maps: tuple[FileMap, ...] = (),
+        more: bool = False,
+    ) -> Facts:
+        """Report these, and all that the operation changed, to a caller who may cache them."""
+        if self.changed_attrs:
+            attrs = tuple(({attr.inode: attr for attr in attrs} | self.changed_attrs).values())
+        if self.changed_entries:
+            entries += tuple(Entry(*name, inode) for name, inode in self.changed_entries.items())
+        self.effects.disclosed += [attr.inode for attr in attrs]
+        self.effects.disclosed += {entry.parent for entry in entries}
+        return Facts(self.stamp, attrs, entries, maps, more)
+
+
+def _open_volume(db: Database, lease: Lease) -> Volume:
+    if not lease.volume:
+        raise InvalidArgument("this request needs a lease on a volume")
+    volume = VOLUMES.find(db, "id = ?", lease.volume)
+    if volume is None or volume.state in (VolumeState.DELETED, VolumeState.PURGING):
+        raise Error("the volume has been deleted")
+    if lease.snapshot:
+        exists = "SELECT 1 FROM snapshots WHERE volume = ? AND generation = ?"
+        if not value(db, exists, volume.id, lease.snapshot):
+            raise Error("the snapshot has been deleted")
+    elif volume.state != VolumeState.READY:
+        raise TryAgain(f"volume '{volume.name}' is {volume.state}")
+    return volume

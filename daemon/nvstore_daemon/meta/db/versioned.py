@@ -1,0 +1,73 @@
+"""Tables that hold a volume and all its snapshots.
+
+A row exists in the generations from `born` up to, not including, `died`. A snapshot is a
+generation number. A row that a snapshot can see is never changed: it dies, and another is born.
+"""
+
+from collections.abc import Sequence
+
+from nvstore_daemon.meta.db.database import Row, marks
+from nvstore_daemon.meta.db.schema import LIVE
+from nvstore_daemon.meta.db.transaction import VISIBLE, Transaction
+
+
+class VersionedTable:
+    """Rows are given and returned as their key columns, then their values."""
+
+    def __init__(self, name: str, key: tuple[str, ...], values: tuple[str, ...]) -> None:
+        self.name = name
+        self.key = key
+        self.columns = ", ".join(key + values)
+        self.by_key = " AND ".join(f"{column} = ?" for column in key)
+        self._live = f"volume = ? AND died = {LIVE}"
+        self._select = f"SELECT {self.columns} FROM {name} WHERE {VISIBLE} AND "
+        self._bury = f"UPDATE {name} SET died = ? WHERE {self._live} AND born <= ? AND "
+        self._put = (
+            f"INSERT INTO {name} (volume, born, died, {self.columns})"
+            f" VALUES (?, ?, {LIVE}, {marks(len(key + values))})"
+            f" ON CONFLICT (volume, {', '.join(key)}, died) DO UPDATE SET "
+            + ", ".join(f"{column} = excluded.{column}" for column in ("born", *values))
+        )
+
+    def select(self, tx: Transaction, where: str, *parameters: object) -> list[Row]:
+        return tx.db.all(self._select + where, *tx.view, *parameters)
+
+    def put(self, tx: Transaction, rows: Sequence[Row]) -> None:
+        """Insert live rows, or replace those with the same keys."""
+        volume = tx.volume
+        if volume.frozen:
+            burial, size = (volume.generation, volume.id, volume.frozen), len(self.key)
+            tx.db.run_many(self._bury + self.by_key, [burial + row[:size] for row in rows])
+        birth = (volume.id, volume.generation)
+        tx.db.run_many(self._put, [birth + row for row in rows])
+
+    def delete(self, tx: Transaction, where: str, *parameters: object) -> None:
+        volume = tx.volume
+        if volume.frozen:
+            tx.db.run(self._bury + where, volume.generation, volume.id, volume.frozen, *parameters)
+        tx.db.run(f"DELETE FROM {self.name} WHERE {self._live} AND {where}", volume.id, *parameters)
+
+
+INODES = VersionedTable(
+    "inodes",
+    ("inode",),
+    (
+        *("mode", "uid", "gid", "links", "size", "stored_bytes", "rdev", "atime_ns", "mtime_ns"),
+        *("ctime_ns", "data_version", "round", "parent", "target", "xattrs"),
+    ),
+)
+ENTRIES = VersionedTable("entries", ("parent", "name"), ("inode",))
+SLICES = VersionedTable("slices", ("inode", "start"), ("length", "extent", "extent_offset"))
+XATTRS = VersionedTable("xattrs", ("inode", "name"), ("value",))
+ORPHANS = VersionedTable("orphans", ("inode",), ("since_ns",))
+CHECKPOINTS = VersionedTable(
+    "checkpoints",
+    ("inode",),
+    (
+        *("phase", "parent", "name", "attempt", "world_size", "number", "sequence"),
+        *("published_ns", "pinned"),
+    ),
+)
+
+ALL_TABLES = (INODES, ENTRIES, SLICES, XATTRS, ORPHANS, CHECKPOINTS)
+"""Jobs store their place as an index into this, so a new table goes last."""

@@ -1,0 +1,74 @@
+"""Noticing silence: of storage nodes, which go down, and of clients, whose leases end."""
+
+import contextlib
+from functools import partial
+
+import trio
+
+from nvstore.base.errors import TryAgain
+from nvstore.protocol.extents import DeviceId, LeaseId
+from nvstore.protocol.limits import HEARTBEAT_INTERVAL_S
+from nvstore.protocol.nodes import Heartbeat
+from nvstore_daemon.meta.clients import Clients
+from nvstore_daemon.meta.committer import Committer
+from nvstore_daemon.meta.db.transaction import Transaction
+from nvstore_daemon.meta.ops import heartbeats, leases
+
+_DOWN_AFTER_S = 4 * HEARTBEAT_INTERVAL_S
+_TICK_S = 0.5
+
+
+class Liveness:
+    def __init__(self, clients: Clients) -> None:
+        self._clients = clients
+        self._nodes: dict[str, float] = {}
+        self._devices: dict[DeviceId, float] = {}
+
+    def heard(self, request: Heartbeat) -> None:
+        now = trio.current_time()
+        self._nodes[request.node] = now
+        self._devices.update((report.id, now) for report in request.devices)
+
+    async def run(self, committer: Committer) -> None:
+        nodes, devices = await committer.read(_believed_up)
+        self._nodes |= dict.fromkeys(nodes, trio.current_time())
+        self._devices |= dict.fromkeys(devices, trio.current_time())
+        while True:
+            before = trio.current_time()
+            await trio.sleep(_TICK_S)
+            if (paused_s := trio.current_time() - before - _TICK_S) > _TICK_S:
+                self._excuse(paused_s)
+            with contextlib.suppress(TryAgain):
+                await self._check(committer)
+
+    def _excuse(self, paused_s: float) -> None:
+        """Nobody could be heard while this process did not run."""
+        self._nodes = {node: at + paused_s for node, at in self._nodes.items()}
+        self._devices = {device: at + paused_s for device, at in self._devices.items()}
+        for client in self._clients.by_lease.values():
+            client.heard_at = min(client.heard_at + paused_s, trio.current_time())
+
+    async def _check(self, committer: Committer) -> None:
+        overdue = self._clients.overdue()
+        limit = trio.current_time() - _DOWN_AFTER_S
+        nodes = [node for node, at in self._nodes.items() if at < limit]
+        devices = [device for device, at in self._devices.items() if at < limit]
+        if nodes or devices or overdue:
+            await committer.write(partial(_give_up, nodes=nodes, devices=devices, ended=overdue))
+            self._nodes = {node: at for node, at in self._nodes.items() if at >= limit}
+            self._devices = {device: at for device, at in self._devices.items() if at >= limit}
+
+
+def _believed_up(tx: Transaction) -> tuple[list[str], list[DeviceId]]:
+    return (
+        [name for (name,) in tx.db.all("SELECT name FROM nodes WHERE state = 'up'")],
+        [device for (device,) in tx.db.all("SELECT id FROM devices WHERE state = 'up'")],
+    )
+
+
+def _give_up(
+    tx: Transaction, nodes: list[str], devices: list[DeviceId], ended: list[LeaseId]
+) -> None:
+    heartbeats.mark_down(tx, nodes, devices)
+    for lease in ended:
+        leases.end(tx, lease, "stopped answering")

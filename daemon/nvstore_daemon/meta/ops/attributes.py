@@ -1,0 +1,73 @@
+"""Modes, owners, times, sizes and extended attributes."""
+
+import errno
+import stat
+
+from nvstore.base.errors import AlreadyExists, Error, InvalidArgument, NoSpace
+from nvstore.base.text import quoted
+from nvstore.protocol.files import Facts, GetXattr, ListXattrs, SetAttr, SetXattr, Xattrs
+from nvstore.protocol.limits import MAX_NAME_BYTES, MAX_XATTR_BYTES, MAX_XATTR_TOTAL_BYTES
+from nvstore_daemon.meta.db import checkpoints, inodes
+from nvstore_daemon.meta.db.transaction import VISIBLE, Transaction
+from nvstore_daemon.meta.db.versioned import XATTRS
+from nvstore_daemon.meta.ops import contents
+
+
+def check_ids(*numbers: int | None) -> None:
+    if any(number is not None and not 0 <= number < 1 << 32 for number in numbers):
+        raise InvalidArgument("user ids, group ids and device numbers must fit in 32 bits")
+
+
+def set_attr(tx: Transaction, request: SetAttr) -> Facts:
+    """Owners, modes and times stay changeable in a published checkpoint; its bytes do not."""
+    attr = inodes.require(tx, request.inode)
+    check_ids(request.uid, request.gid)
+    if request.size is not None:
+        contents.truncate(tx, request.inode, request.size)
+    changes = {
+        "mode": None if request.mode is None else stat.S_IFMT(attr.mode) | request.mode & 0o7777,
+        "uid": request.uid,
+        "gid": request.gid,
+        "atime_ns": request.atime_ns,
+        "mtime_ns": request.mtime_ns,
+    }
+    given = {name: changed for name, changed in changes.items() if changed is not None}
+    return tx.facts(inodes.update(tx, attr, **given))
+
+
+def get_xattr(tx: Transaction, request: GetXattr) -> Xattrs:
+    rows = XATTRS.select(tx, XATTRS.by_key, request.inode, request.name)
+    return Xattrs(tuple(row[2] for row in rows))
+
+
+def list_xattrs(tx: Transaction, request: ListXattrs) -> Xattrs:
+    return Xattrs(tuple(_sizes(tx, request.inode)))
+
+
+def set_xattr(tx: Transaction, request: SetXattr) -> Facts:
+    attr, name = inodes.require(tx, request.inode), request.name
+    checkpoints.require_unsealed(tx, attr)
+    if not 0 < len(name) <= MAX_NAME_BYTES or b"\0" in name:
+        raise Error(f"an attribute's name must be 1 to {MAX_NAME_BYTES} bytes", errno.ERANGE)
+    sizes = _sizes(tx, attr.inode)
+    if name in sizes and request.must_be_new:
+        raise AlreadyExists(f"attribute {quoted(name)} is already set")
+    if name not in sizes and (request.must_exist or request.value is None):
+        raise Error(f"attribute {quoted(name)} is not set", errno.ENODATA)
+    if request.value is None:
+        del sizes[name]
+        XATTRS.delete(tx, XATTRS.by_key, attr.inode, name)
+    else:
+        sizes[name] = len(request.value)
+        if sizes[name] > MAX_XATTR_BYTES:
+            raise Error(f"an attribute's value is over {MAX_XATTR_BYTES} bytes", errno.E2BIG)
+        names_bytes = sum(len(known) + 1 for known in sizes)
+        if names_bytes > MAX_XATTR_BYTES or sum(sizes.values()) > MAX_XATTR_TOTAL_BYTES:
+            raise NoSpace("the file has no room for more extended attributes")
+        XATTRS.put(tx, [(attr.inode, name, request.value)])
+    return tx.facts(inodes.update(tx, attr, xattrs=len(sizes)))
+
+
+def _sizes(tx: Transaction, inode: int) -> dict[bytes, int]:
+    query = f"SELECT name, length(value) FROM xattrs WHERE {VISIBLE} AND inode = ? ORDER BY name"
+    return dict(tx.db.all(query, *tx.view, inode))

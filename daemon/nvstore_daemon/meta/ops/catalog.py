@@ -1,0 +1,166 @@
+"""Published checkpoints: listing, pinning, replacing, deleting and retention."""
+
+import stat
+
+from nvstore.base.errors import AlreadyExists, NotFound, NotPermitted
+from nvstore.base.text import quoted
+from nvstore.protocol.checkpoints import (
+    CheckpointReport,
+    Checkpoints,
+    DeleteCheckpoint,
+    ListCheckpoints,
+    PinCheckpoint,
+    RankRecord,
+    RoundRecord,
+    ShowCheckpoint,
+    Terms,
+)
+from nvstore.protocol.files import Attr, Facts
+from nvstore.protocol.limits import MAX_PAGE_ENTRIES
+from nvstore.protocol.request import Done
+from nvstore_daemon.meta.db import checkpoints, entries, inodes
+from nvstore_daemon.meta.db.checkpoints import Checkpoint, Phase
+from nvstore_daemon.meta.db.rounds import ROUNDS
+from nvstore_daemon.meta.db.transaction import Transaction
+from nvstore_daemon.meta.ops import holds
+
+_RETENTION_REACH = 10_000
+"""How many of a directory's newest checkpoints one publication looks at."""
+
+
+def list_checkpoints(tx: Transaction, request: ListCheckpoints) -> Checkpoints:
+    inodes.require_directory(tx, request.parent)
+    limit = max(1, min(request.limit, MAX_PAGE_ENTRIES))
+    found = checkpoints.newest_first(tx, request.parent, request.before, limit + 1)
+    return Checkpoints(tuple(one.info() for one in found[:limit]), len(found) > limit)
+
+
+def show(tx: Transaction, request: ShowCheckpoint) -> CheckpointReport:
+    published = _find_published(tx, request.parent, request.name)
+    current = ROUNDS.find(
+        tx.db,
+        "volume = ? AND id IN (?, (SELECT max(id) FROM rounds"
+        " WHERE volume = ? AND parent = ? AND name = ?)) ORDER BY id DESC",
+        tx.volume.id,
+        published.inode if published else 0,
+        tx.volume.id,
+        request.parent,
+        request.name,
+    )
+    record = None
+    if current and not tx.lease.snapshot:
+        rows = tx.db.all(
+            "SELECT rank, host, state, written_bytes, joined_ns, ended_ns FROM ranks"
+            " WHERE volume = ? AND round = ? ORDER BY rank",
+            current.volume,
+            current.id,
+        )
+        ranks = tuple(RankRecord(*row) for row in rows)
+        record = RoundRecord(
+            current.outcome(), current.agreed, current.opened_ns, current.ended_ns, ranks
+        )
+    if not published and not record:
+        raise _not_a_checkpoint(request.name)
+    return CheckpointReport(published.info() if published else None, record, tx.now_ns)
+
+
+def pin(tx: Transaction, request: PinCheckpoint) -> Done:
+    checkpoint = _require_published(tx, request.parent, request.name)
+    checkpoint.pinned = int(request.pinned)
+    checkpoints.save(tx, checkpoint)
+    return Done()
+
+
+def delete(tx: Transaction, request: DeleteCheckpoint) -> Facts:
+    checkpoint = _require_published(tx, request.parent, request.name)
+    checkpoints.require_unpinned(checkpoint)
+    parent, top = inodes.require(tx, request.parent), inodes.require(tx, checkpoint.inode)
+    _require_removable(parent, top, request.uid)
+    retire(tx, parent, request.name, top)
+    return tx.facts()
+
+
+def displaced_by(
+    tx: Transaction, parent: Attr, name: bytes, overwrite: bool, uid: int
+) -> Attr | None:
+    """Return what publishing under this name would replace, or raise if it must stay."""
+    found = entries.find(tx, parent.inode, name)
+    if found is None:
+        return None
+    checkpoint = checkpoints.topped_by(tx, found)
+    if checkpoint or not found.is_directory or found.size:
+        if found.round != found.inode:
+            raise AlreadyExists(
+                f"{quoted(name)} exists and is not a checkpoint; remove it or choose another name"
+            )
+        if not overwrite:
+            raise AlreadyExists(f"checkpoint {quoted(name)} exists; pass overwrite to replace it")
+    if checkpoint:
+        checkpoints.require_unpinned(checkpoint)
+    _require_removable(parent, found, uid)
+    return found
+
+
+def retire(tx: Transaction, parent: Attr, name: bytes, top: Attr) -> None:
+    entries.remove(tx, parent, name, top)
+    _abandon(tx, top)
+
+
+def discard_staging(tx: Transaction, round_id: int) -> None:
+    _abandon(tx, inodes.require(tx, round_id))
+
+
+def expire(tx: Transaction, parent: Attr, terms: Terms, uid: int) -> bool:
+    """Unlist the checkpoints that retention does not keep. Return whether there were any."""
+    if not terms.keep:
+        return False
+    expired = False
+    for old in checkpoints.newest_first(tx, parent.inode, 0, _RETENTION_REACH)[terms.keep :]:
+        spared = old.pinned or (terms.keep_every and old.number % terms.keep_every == 0)
+        if not spared and _may_remove(parent, inodes.require(tx, old.inode), uid):
+            old.phase, expired = Phase.EXPIRED, True
+            checkpoints.save(tx, old)
+            tx.recall(old.inode)  # Mounts answer with the files of it that they have open.
+    return expired
+
+
+def retire_expired(tx: Transaction) -> None:
+    """Remove the expired checkpoints of this volume that nobody is reading."""
+    where = f"phase = 'expired' AND {holds.UNHELD.format(row='checkpoints')} LIMIT 256"
+    for old in checkpoints.select(tx, where):
+        if not tx.presence.may_have_open(tx.volume.id, old.inode):
+            retire(tx, inodes.require(tx, old.parent), old.name, inodes.require(tx, old.inode))
+
+
+def _abandon(tx: Transaction, top: Attr) -> None:
+    if checkpoint := checkpoints.topped_by(tx, top):
+        checkpoint.phase = Phase.RETIRED
+        checkpoints.save(tx, checkpoint)
+    inodes.drop_link(tx, top)
+
+
+def _may_remove(parent: Attr, top: Attr, uid: int) -> bool:
+    """As `rm -r` by this user would: not another's, unless its mode lets others write."""
+    shared = top.mode & (stat.S_IWGRP | stat.S_IWOTH) and not parent.mode & stat.S_ISVTX
+    return uid in (0, top.uid) or bool(shared)
+
+
+def _require_removable(parent: Attr, top: Attr, uid: int) -> None:
+    if not _may_remove(parent, top, uid):
+        raise NotPermitted(f"the checkpoint belongs to user {top.uid}, who alone can remove it")
+
+
+def _find_published(tx: Transaction, parent: int, name: bytes) -> Checkpoint | None:
+    top = entries.find(tx, parent, name)
+    checkpoint = checkpoints.topped_by(tx, top) if top else None
+    return checkpoint if checkpoint and checkpoint.phase == Phase.PUBLISHED else None
+
+
+def _require_published(tx: Transaction, parent: int, name: bytes) -> Checkpoint:
+    if checkpoint := _find_published(tx, parent, name):
+        return checkpoint
+    raise _not_a_checkpoint(name)
+
+
+def _not_a_checkpoint(name: bytes) -> NotFound:
+    return NotFound(f"{quoted(name)} is not a published checkpoint; see `nvstore checkpoint list`")

@@ -1,0 +1,89 @@
+"""Opening and ending leases."""
+
+from nvstore.base.errors import InvalidArgument, NotFound
+from nvstore.base.text import printable
+from nvstore.protocol.extents import LeaseId
+from nvstore.protocol.leases import CloseLease, EndDeadMount, Granted, OpenLease, UpdateLease
+from nvstore.protocol.request import Done
+from nvstore.protocol.volumes import VolumeId
+from nvstore_daemon.meta.db import volumes
+from nvstore_daemon.meta.db.events import LeaseClosed, LeaseOpened
+from nvstore_daemon.meta.db.leases import LEASES, Lease
+from nvstore_daemon.meta.db.transaction import Transaction
+from nvstore_daemon.meta.ops import holds, locks, round_endings
+
+_MAX_IO_TIMEOUT_S = 86400
+_MARGIN_S = 10
+"""A lease outlasts its client's I/O timeout by this much."""
+
+
+def open_lease(tx: Transaction, request: OpenLease) -> Granted:
+    if not 0 < request.io_timeout_s <= _MAX_IO_TIMEOUT_S:
+        raise InvalidArgument("the I/O timeout must be more than 0 and at most a day")
+    volume = _volume_for(tx, request)
+    snapshot = 0
+    if volume and request.snapshot:
+        snapshot = volumes.require_snapshot(tx.db, volume, request.snapshot).generation
+    lease = Lease(
+        id=LeaseId(tx.system.random_id()),
+        volume=volume.id if volume else 0,
+        snapshot=snapshot,
+        caches=int(request.caches and not snapshot),
+        term_ns=int((request.io_timeout_s + _MARGIN_S) * 1e9),
+        watermark=0,
+        keys_closed_below=0,
+        host=printable(request.host[:255]),
+        pid=request.pid,
+        version=printable(request.version[:64]),
+        mount=printable(request.mount[:4096]),
+        opened_ns=tx.now_ns,
+    )
+    LEASES.save(tx.db, lease)
+    tx.announce(LeaseOpened(lease))
+    return Granted(lease.id, VolumeId(lease.volume), volume.copies if volume else 0)
+
+
+def _volume_for(tx: Transaction, request: OpenLease) -> volumes.Volume | None:
+    if not request.volume_id:
+        return volumes.require(tx.db, request.volume) if request.volume else None
+    if volume := volumes.VOLUMES.find(
+        tx.db, f"id = ? AND {volumes.NOT_DELETED}", request.volume_id
+    ):
+        return volume
+    raise NotFound("the volume has been deleted")
+
+
+def update_lease(tx: Transaction, request: UpdateLease) -> Done:
+    if not tx.lease.snapshot:
+        holds.remove(tx, request.closed)
+        holds.add(tx, request.opened)
+    if request.keys_closed_below > tx.lease.keys_closed_below:
+        tx.db.run(
+            "UPDATE leases SET keys_closed_below = ? WHERE id = ?",
+            request.keys_closed_below,
+            tx.lease.id,
+        )
+    return Done()
+
+
+def close_lease(tx: Transaction, request: CloseLease) -> Done:
+    end(tx, tx.lease.id, "disconnected before the outcome")
+    return Done()
+
+
+def end_dead_mount(tx: Transaction, request: EndDeadMount) -> Done:
+    own = tx.lease
+    for lease in LEASES.select(tx.db, "mount = ? AND mount <> '' AND id <> ?", own.mount, own.id):
+        if not tx.presence.is_connected(lease.id):
+            end(tx, lease.id, "lost its mount")
+    return Done()
+
+
+def end(tx: Transaction, lease: LeaseId, fate_of_ranks: str) -> None:
+    """Give up all that the lease holds. Its keys close, so nothing more commits under it."""
+    round_endings.abort_rounds_of(tx, lease, fate_of_ranks)
+    locks.release_all(tx, lease)
+    for table in ("holds", "outcomes"):
+        tx.db.run(f"DELETE FROM {table} WHERE lease = ?", lease)
+    tx.db.run("DELETE FROM leases WHERE id = ?", lease)
+    tx.announce(LeaseClosed(lease))

@@ -1,0 +1,82 @@
+"""Reading the maps of files."""
+
+import errno
+import itertools
+
+from nvstore.base.errors import Error, InvalidArgument
+from nvstore.protocol.files import Attr, Facts, FileMap, GetMap, Position, Seek
+from nvstore.protocol.limits import MAX_FILE_BYTES, WINDOW_BYTES
+from nvstore.protocol.slices import Slice, window_start
+from nvstore_daemon.meta.db import extents, inodes, slices
+from nvstore_daemon.meta.db.database import all_in
+from nvstore_daemon.meta.db.transaction import VISIBLE, Transaction
+
+_PAGE_SLICES = 4096
+_SMALL_FILE_SLICES = 8
+
+
+def get_map(tx: Transaction, request: GetMap) -> Facts:
+    """A window with more slices than a reply holds is mapped in parts."""
+    attr = inodes.require_file(tx, request.inode)
+    start, end = request.start, request.end
+    if not 0 <= start < end <= MAX_FILE_BYTES + WINDOW_BYTES:
+        raise InvalidArgument("the range to map is empty or out of bounds")
+    found = slices.overlapping(tx, attr.inode, start, end, _PAGE_SLICES + 1)
+    if len(found) > _PAGE_SLICES:
+        cut = found[_PAGE_SLICES].offset
+        end = window_start(cut) if window_start(cut) > start else cut
+        found = [piece for piece in found if piece.offset < end]
+    known = extents.load(tx.db, {piece.extent for piece in found})
+    file_map = FileMap(
+        attr.inode, attr.data_version, start, end, tuple(found), tuple(known.values())
+    )
+    return tx.facts(attr, maps=(file_map,))
+
+
+def of_small_files(tx: Transaction, attrs: list[Attr]) -> tuple[FileMap, ...]:
+    """Map the files that are one window of a few slices, which saves a reader a request each."""
+    small = {a.inode: a for a in attrs if a.is_file and 0 < a.size <= WINDOW_BYTES}
+    if not small:
+        return ()
+    counted = all_in(
+        tx.db,
+        "SELECT inode FROM inodes AS i WHERE (SELECT count(*) FROM (SELECT 1 FROM slices"
+        f" WHERE {VISIBLE} AND inode = i.inode LIMIT {_SMALL_FILE_SLICES + 1}) AS some)"
+        f" <= {_SMALL_FILE_SLICES} AND {VISIBLE} AND inode IN",
+        list(small),
+        *tx.view,
+        *tx.view,
+    )
+    rows = all_in(
+        tx.db,
+        f"SELECT inode, start, length, extent, extent_offset FROM slices WHERE {VISIBLE}"
+        " AND inode IN",
+        [inode for (inode,) in counted],
+        *tx.view,
+    )
+    known = extents.load(tx.db, {row[3] for row in rows})
+    file_maps = []
+    for inode, group in itertools.groupby(sorted(rows), lambda row: row[0]):
+        found = tuple(Slice(*row[1:]) for row in group)
+        used = tuple({piece.extent: known[piece.extent] for piece in found}.values())
+        file_maps.append(FileMap(inode, small[inode].data_version, 0, WINDOW_BYTES, found, used))
+    return tuple(file_maps)
+
+
+def seek(tx: Transaction, request: Seek) -> Position:
+    attr = inodes.require_file(tx, request.inode)
+    offset = request.offset
+    if not 0 <= offset < attr.size:
+        raise Error("the offset is outside the file", errno.ENXIO)
+    if not request.hole:
+        if found := slices.overlapping(tx, attr.inode, offset, attr.size, 1):
+            return Position(max(offset, found[0].offset))
+        raise Error("there is no data after the offset", errno.ENXIO)
+    if attr.stored_bytes == attr.size:
+        return Position(attr.size)
+    while found := slices.overlapping(tx, attr.inode, offset, attr.size, _PAGE_SLICES):
+        for piece in found:
+            if piece.offset > offset:
+                return Position(offset)
+            offset = piece.end
+    return Position(offset)

@@ -1,0 +1,58 @@
+"""Running a request under its lease, at most once however often it arrives."""
+
+from collections.abc import Callable
+from typing import Any
+
+from nvstore.base.errors import Error, InvalidArgument, LeaseEnded, ReadOnly, TryAgain, rebuild
+from nvstore.protocol import codec
+from nvstore.protocol.frames import Origin
+from nvstore.protocol.request import Access, Effect, Failure, Request
+from nvstore_daemon.meta.db.database import one
+from nvstore_daemon.meta.db.leases import LEASES
+from nvstore_daemon.meta.db.transaction import Transaction
+
+Operation = Callable[[Transaction, Any], Any]
+
+_PRUNE_EVERY = 32
+
+
+def perform(tx: Transaction, operation: Operation, request: Request[Any], origin: Origin) -> Any:
+    """Return the reply, or return the Error of a failure that has to commit as an outcome."""
+    if origin.lease:
+        tx.caller = LEASES.find(tx.db, "id = ?", origin.lease)
+        if tx.caller is None:
+            raise LeaseEnded("the client's lease has ended")
+        if tx.caller.snapshot and request.ACCESS is Access.WRITE:
+            raise ReadOnly("a snapshot is read-only")
+    if request.EFFECT is not Effect.ONCE:
+        return operation(tx, request)
+    lease = tx.lease
+    if origin.sequence < max(lease.watermark, 1):
+        raise InvalidArgument("this request was answered before, and its outcome is forgotten")
+    known = "SELECT failed, reply FROM outcomes WHERE lease = ? AND sequence = ?"
+    if stored := one(tx.db, known, lease.id, origin.sequence):
+        tx.effects.replayed = True
+        if not stored[0]:
+            return codec.decode(request.REPLY, stored[1])
+        failure = codec.decode(Failure, stored[1])
+        return rebuild(failure.name, failure.errno, failure.message)
+    try:
+        result = recorded = operation(tx, request)
+    except TryAgain:
+        raise
+    except Error as error:
+        tx.roll_back()
+        result, recorded = error, Failure(type(error).__name__, error.errno or 0, str(error))
+    tx.db.run(
+        "INSERT INTO outcomes VALUES (?, ?, ?, ?)",
+        lease.id,
+        origin.sequence,
+        int(result is not recorded),
+        codec.encode(recorded),
+    )
+    if origin.watermark >= lease.watermark + _PRUNE_EVERY:
+        tx.db.run("UPDATE leases SET watermark = ? WHERE id = ?", origin.watermark, lease.id)
+        tx.db.run(
+            "DELETE FROM outcomes WHERE lease = ? AND sequence < ?", lease.id, origin.watermark
+        )
+    return result

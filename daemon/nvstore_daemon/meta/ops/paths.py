@@ -1,0 +1,95 @@
+"""Finding inodes: by name, by path and by listing."""
+
+import errno
+
+from nvstore.base.errors import Error, InvalidArgument, NameTooLong, NotADirectory, NotFound
+from nvstore.base.text import quoted
+from nvstore.protocol.files import Attr, Entry, Facts, GetAttr, List, Lookup, Resolve
+from nvstore.protocol.limits import (
+    MAX_PAGE_ENTRIES,
+    MAX_PATH_BYTES,
+    ROOT_INODE,
+    STAGING_PREFIX,
+    staging_name,
+)
+from nvstore_daemon.meta.db import checkpoints, entries, inodes
+from nvstore_daemon.meta.db.transaction import Transaction
+from nvstore_daemon.meta.ops import maps
+
+_MAX_SYMLINKS = 40
+
+
+def get_attr(tx: Transaction, request: GetAttr) -> Facts:
+    return tx.facts(inodes.require(tx, request.inode))
+
+
+def lookup(tx: Transaction, request: Lookup) -> Facts:
+    attr = child(tx, request.parent, request.name)
+    if attr is None:
+        inodes.require_directory(tx, request.parent)
+        return tx.facts(entries=(Entry(request.parent, request.name, 0),))
+    entry = Entry(request.parent, request.name, attr.inode)
+    return tx.facts(attr, entries=(entry,), maps=maps.of_small_files(tx, [attr]))
+
+
+def resolve(tx: Transaction, request: Resolve) -> Facts:
+    attr = walk(tx, inodes.require(tx, request.start), request.path, request.follow)
+    return tx.facts(attr, maps=maps.of_small_files(tx, [attr]))
+
+
+def list_directory(tx: Transaction, request: List) -> Facts:
+    directory = inodes.require_directory(tx, request.directory)
+    limit = max(1, min(request.limit, MAX_PAGE_ENTRIES))
+    found = entries.page(tx, directory.inode, request.after, limit + 1) if directory.size else []
+    page = tuple(found[:limit])
+    by_inode = inodes.find_many(tx, [entry.inode for entry in page])
+    attrs = [by_inode[entry.inode] for entry in page]
+    file_maps = maps.of_small_files(tx, attrs) if request.with_maps else ()
+    return tx.facts(directory, *attrs, entries=page, maps=file_maps, more=len(found) > limit)
+
+
+def child(tx: Transaction, parent: int, name: bytes) -> Attr | None:
+    """Find an entry, or the staging directory that an unlisted name stands for."""
+    if not name.startswith(STAGING_PREFIX):
+        return entries.find(tx, parent, name)
+    staged = checkpoints.select(tx, "parent = ? AND sequence = 0 AND phase = 'staging'", parent)
+    found = [one.inode for one in staged if staging_name(one.inode) == name]
+    return inodes.find(tx, found[0]) if found else None
+
+
+def split(path: bytes) -> list[bytes]:
+    if len(path) > MAX_PATH_BYTES:
+        raise NameTooLong(f"a path is over {MAX_PATH_BYTES} bytes")
+    if b"\0" in path:
+        raise InvalidArgument(f"the path {quoted(path)} contains a NUL")
+    return [name for name in path.split(b"/") if name]
+
+
+def walk(tx: Transaction, start: Attr, path: bytes, follow: bool = True) -> Attr:
+    pending = _steps(path)
+    here = inodes.require(tx, ROOT_INODE) if path.startswith(b"/") else start
+    links_left = _MAX_SYMLINKS
+    while pending:
+        name = pending.pop()
+        if not here.is_directory:
+            raise NotADirectory(f"a part of {quoted(path)} is not a directory")
+        if name in (b".", b".."):
+            here = inodes.require(tx, here.parent) if name == b".." else here
+            continue
+        found = child(tx, here.inode, name)
+        if found is None:
+            raise NotFound(f"{quoted(path)} does not exist")
+        if not found.is_symlink or not (pending or follow):
+            here = found
+            continue
+        if (links_left := links_left - 1) < 0:
+            raise Error(f"{quoted(path)} leads through too many symbolic links", errno.ELOOP)
+        pending += _steps(found.target)
+        if found.target.startswith(b"/"):
+            here = inodes.require(tx, ROOT_INODE)
+    return here
+
+
+def _steps(path: bytes) -> list[bytes]:
+    """The names to walk, last first. A trailing slash demands a directory."""
+    return [b"."] * path.endswith(b"/") + split(path)[::-1]

@@ -1,0 +1,106 @@
+"""How a round ends: published whole in one transaction, or aborted with the ranks at fault."""
+
+from collections.abc import Sequence
+
+from nvstore.base.errors import Error, NotFound
+from nvstore.base.text import name_ranks
+from nvstore.base.units import format_duration
+from nvstore.protocol import codec
+from nvstore.protocol.checkpoints import RoundState
+from nvstore.protocol.extents import LeaseId
+from nvstore_daemon.meta.db import checkpoints, entries, inodes, rounds
+from nvstore_daemon.meta.db.checkpoints import Phase
+from nvstore_daemon.meta.db.database import value
+from nvstore_daemon.meta.db.rounds import ROUNDS, Round
+from nvstore_daemon.meta.db.transaction import Transaction
+from nvstore_daemon.meta.db.volumes import VOLUMES
+from nvstore_daemon.meta.ops import catalog
+
+
+def publish(tx: Transaction, volume: int, round_id: int) -> bool:
+    """Return whether older checkpoints expired."""
+    current = _enter(tx, volume, round_id)
+    terms = current.agreed
+    if current.state != RoundState.OPEN:
+        return False
+    assert current.voted == terms.world_size
+    try:
+        parent = inodes.find(tx, current.parent)
+        if parent is None or not parent.links:
+            raise NotFound("the parent directory was removed during the round")
+        displaced = catalog.displaced_by(tx, parent, current.name, terms.overwrite, current.uid)
+    except Error as error:
+        abort(tx, current, str(error), [])
+        return False
+    newest = checkpoints.newest_first(tx, parent.inode, 0, 1)
+    if displaced:
+        catalog.retire(tx, parent, current.name, displaced)
+    top = inodes.require(tx, current.id)
+    entries.add(tx, parent, current.name, top)
+    checkpoint = checkpoints.around(tx, top)
+    assert checkpoint is not None
+    checkpoint.phase, checkpoint.published_ns = Phase.PUBLISHED, tx.now_ns
+    checkpoint.number = newest[0].number + 1 if newest else 1
+    checkpoint.sequence = tx.stamp
+    checkpoints.save(tx, checkpoint)
+    current.state, current.reason, current.ended_ns = RoundState.PUBLISHED, "", tx.now_ns
+    rounds.save(tx, current)
+    return catalog.expire(tx, parent, terms, current.uid)
+
+
+def abort(tx: Transaction, current: Round, reason: str, at_fault: Sequence[int]) -> None:
+    """The transaction must be in the round's volume."""
+    current.state, current.reason, current.ended_ns = RoundState.ABORTED, reason, tx.now_ns
+    current.at_fault = codec.encode(sorted(at_fault))
+    rounds.save(tx, current)
+    tx.db.run_many(
+        "UPDATE ranks SET state = 'failed', ended_ns = ?"
+        " WHERE volume = ? AND round = ? AND rank = ?",
+        [(tx.now_ns, current.volume, current.id, rank) for rank in at_fault],
+    )
+    catalog.discard_staging(tx, current.id)
+
+
+def abort_overdue(tx: Transaction, volume: int, round_id: int, silent: list[LeaseId]) -> None:
+    current = _enter(tx, volume, round_id)
+    if current.state != RoundState.OPEN or tx.now_ns < current.deadline_ns:
+        return
+    absent = sorted(set(range(current.agreed.world_size)) - set(rounds.ranks(tx, current)))
+    writing = rounds.ranks(tx, current, "state = 'writing'")
+    lost = [
+        rank
+        for lease in ([] if absent else silent)
+        for rank in rounds.ranks(tx, current, "lease = ? AND state = 'voted'", lease)
+    ]
+    if absent and current.fill_by_ns:
+        abort(tx, current, f"{current.reason}; then {name_ranks(absent)} did not join", absent)
+        return
+    faults = {"did not join": absent, "did not finish": writing, "stopped answering": lost}
+    named = "; ".join(f"{name_ranks(ranks)} {fault}" for fault, ranks in faults.items() if ranks)
+    passed = f"the deadline of {format_duration(current.agreed.timeout_s)} passed"
+    abort(tx, current, f"{passed}: {named}" if named else passed, absent + writing + lost)
+
+
+def abort_rounds_of(tx: Transaction, lease: LeaseId, fate: str) -> None:
+    host = value(tx.db, "SELECT host FROM leases WHERE id = ?", lease)
+    where = (
+        "ended_ns = 0 AND EXISTS (SELECT 1 FROM ranks"
+        " WHERE lease = ? AND round = rounds.id AND ranks.volume = rounds.volume)"
+    )
+    for found in ROUNDS.select(tx.db, where, lease):
+        current = _enter(tx, found.volume, found.id)
+        ranks = rounds.ranks(tx, current, "lease = ?", lease)
+        abort(tx, current, f"{name_ranks(ranks)} on {host} {fate}", ranks)
+
+
+def abort_all(tx: Transaction, reason: str) -> None:
+    for current in ROUNDS.select(tx.db, "ended_ns = 0 AND volume = ?", tx.volume.id):
+        abort(tx, current, reason, [])
+
+
+def _enter(tx: Transaction, volume: int, round_id: int) -> Round:
+    tx.finish()
+    found = VOLUMES.find(tx.db, "id = ?", volume)
+    assert found is not None, "deleting a volume ends its rounds"
+    tx.enter(found)
+    return rounds.require(tx, volume, round_id)

@@ -1,0 +1,174 @@
+"""Joining a checkpoint round, and voting in it."""
+
+import stat
+
+from nvstore.base.errors import InvalidArgument, TryAgain
+from nvstore.base.text import name_ranks, printable
+from nvstore.protocol import codec
+from nvstore.protocol.checkpoints import Abort, Ballot, Join, Outcome, RankState, RoundState, Vote
+from nvstore.protocol.files import Attr, Create
+from nvstore.protocol.limits import MAX_ATTEMPT_BYTES, MAX_WORLD_SIZE
+from nvstore.protocol.request import Done
+from nvstore_daemon.meta.db import checkpoints, entries, inodes, rounds
+from nvstore_daemon.meta.db.checkpoints import Checkpoint, Phase
+from nvstore_daemon.meta.db.database import all_in
+from nvstore_daemon.meta.db.rounds import ROUNDS, Round
+from nvstore_daemon.meta.db.transaction import Transaction
+from nvstore_daemon.meta.ops import catalog, names, round_endings
+
+_MAX_TIMEOUT_S = 7 * 86400
+_CONTESTED_FILL_NS = 10 * 10**9
+"""A round that displaced one of another size fails, rather than hangs, if it is not full soon."""
+_LATECOMER_NS = 60 * 10**9
+
+
+class Latecomer(TryAgain):
+    """The rank missed a round that was aborted. It may instead be the first of a retry."""
+
+
+def join(tx: Transaction, request: Join, expect_retry: bool = False) -> Outcome:
+    _check(request)
+    parent = names.require_linked_directory(tx, request.parent)
+    last = ROUNDS.find(
+        tx.db,
+        "volume = ? AND parent = ? AND name = ? AND attempt = ? ORDER BY id DESC LIMIT 1",
+        tx.volume.id,
+        parent.inode,
+        request.name,
+        request.terms.attempt,
+    )
+    contest = ""
+    if last and last.state != RoundState.PUBLISHED:
+        again = _already_in(tx, last, request)
+        same_size = last.agreed.world_size == request.terms.world_size
+        if last.state == RoundState.ABORTED:
+            recent = tx.now_ns < max(last.deadline_ns, last.ended_ns + _LATECOMER_NS)
+            if same_size and recent and not again:
+                if expect_retry:
+                    raise Latecomer("the round was aborted")
+                return _enter(tx, last, request)
+        elif not same_size:
+            contest = (
+                f"ranks disagree on the world size: it was {last.agreed.world_size}, and"
+                f" {name_ranks(m.rank for m in request.members)} said {request.terms.world_size}"
+            )
+            round_endings.abort(tx, last, contest, [member.rank for member in request.members])
+        elif again:
+            reason = f"{name_ranks(again)} joined a second time, which starts a new round"
+            round_endings.abort(tx, last, reason, again)
+        elif tx.presence.misses_a_member(last.volume, last.id):
+            raise TryAgain("a rank that joined this round earlier is not answering")
+        else:
+            return _enter(tx, last, request)
+    return _enter(tx, _open(tx, parent, request, contest), request)
+
+
+def vote(tx: Transaction, request: Vote) -> Done:
+    current = rounds.require(tx, tx.volume.id, request.round)
+    if current.state != RoundState.OPEN:
+        return Done()
+    fresh = _not_yet_voted(tx, current, request)
+    tx.db.run_many(
+        "UPDATE ranks SET state = 'voted', written_bytes = ?, ended_ns = ?"
+        " WHERE volume = ? AND round = ? AND rank = ?",
+        [
+            (ballot.written_bytes, tx.now_ns, current.volume, current.id, ballot.rank)
+            for ballot in fresh
+        ],
+    )
+    current.voted += len(fresh)
+    rounds.save(tx, current)
+    return Done()
+
+
+def abort(tx: Transaction, request: Abort) -> Outcome:
+    current = rounds.require(tx, tx.volume.id, request.round)
+    if current.state == RoundState.OPEN:
+        if not rounds.ranks(tx, current, "rank = ? AND lease = ?", request.rank, tx.lease.id):
+            raise InvalidArgument(f"rank {request.rank} has not joined this round")
+        reason = f"rank {request.rank} on {tx.lease.host} {printable(request.reason[:500])}"
+        round_endings.abort(tx, current, reason, [request.rank])
+    return current.outcome()
+
+
+def _check(request: Join) -> None:
+    terms, ranks = request.terms, [member.rank for member in request.members]
+    entries.check_new_name(request.name)
+    if not 0 < terms.world_size <= MAX_WORLD_SIZE:
+        raise InvalidArgument(f"the world size must be from 1 to {MAX_WORLD_SIZE}")
+    if len(set(ranks)) < max(1, len(ranks)) or not 0 <= min(ranks) <= max(ranks) < terms.world_size:
+        raise InvalidArgument(f"ranks must differ, and be from 0 to {terms.world_size - 1}")
+    if not terms.attempt.isprintable() or len(terms.attempt.encode()) > MAX_ATTEMPT_BYTES:
+        raise InvalidArgument(f"an attempt is up to {MAX_ATTEMPT_BYTES} bytes of printable text")
+    if not 0 < terms.timeout_s <= _MAX_TIMEOUT_S:
+        raise InvalidArgument("a round's timeout must be more than 0 and at most 7 days")
+    if terms.keep < 0 or terms.keep_every < 0:
+        raise InvalidArgument("the number of checkpoints to keep cannot be negative")
+
+
+def _already_in(tx: Transaction, current: Round, request: Join) -> list[int]:
+    query = "SELECT rank FROM ranks WHERE volume = ? AND round = ? AND rank IN"
+    ranks = [member.rank for member in request.members]
+    return [rank for (rank,) in all_in(tx.db, query, ranks, current.volume, current.id)]
+
+
+def _not_yet_voted(tx: Transaction, current: Round, request: Vote) -> list[Ballot]:
+    ballots = {ballot.rank: ballot for ballot in request.ballots}
+    states = all_in(
+        tx.db,
+        "SELECT rank, state FROM ranks WHERE volume = ? AND round = ? AND lease = ? AND rank IN",
+        list(ballots),
+        current.volume,
+        current.id,
+        tx.lease.id,
+    )
+    if len(states) < len(ballots):
+        raise InvalidArgument("a vote came from a rank that has not joined this round")
+    return [ballots[rank] for rank, state in states if state == RankState.WRITING]
+
+
+def _open(tx: Transaction, parent: Attr, request: Join, contest: str) -> Round:
+    terms = request.terms
+    if checkpoints.around(tx, parent):
+        raise InvalidArgument("a checkpoint cannot be saved inside another")
+    catalog.displaced_by(tx, parent, request.name, terms.overwrite, request.uid)
+    mode = stat.S_IFDIR | request.mode & 0o7777
+    top = names.make_inode(tx, parent, Create(parent.inode, b"", mode, request.uid, request.gid))
+    inodes.update(tx, top, round=top.inode)
+    checkpoints.save(
+        tx,
+        Checkpoint(
+            top.inode, Phase.STAGING, parent.inode, request.name, terms.attempt, terms.world_size
+        ),
+    )
+    return Round(
+        volume=tx.volume.id,
+        id=top.inode,
+        parent=parent.inode,
+        name=request.name,
+        attempt=terms.attempt,
+        terms=codec.encode(terms),
+        uid=request.uid,
+        state=RoundState.OPEN,
+        reason=contest,
+        at_fault=b"",
+        joined=0,
+        voted=0,
+        opened_ns=tx.now_ns,
+        fill_by_ns=tx.now_ns + _CONTESTED_FILL_NS if contest else 0,
+        ended_ns=0,
+    )
+
+
+def _enter(tx: Transaction, current: Round, request: Join) -> Outcome:
+    lease = tx.lease
+    tx.db.run_many(
+        "INSERT INTO ranks VALUES (?, ?, ?, ?, ?, ?, 'writing', 0, ?, 0)",
+        [
+            (current.volume, current.id, member.rank, member.nonce, lease.id, lease.host, tx.now_ns)
+            for member in request.members
+        ],
+    )
+    current.joined += len(request.members)
+    rounds.save(tx, current, (lease.id,))
+    return current.outcome()

@@ -1,0 +1,114 @@
+"""Snapshots, and the clones and restores that start from them."""
+
+from nvstore.base.errors import AlreadyExists, Busy
+from nvstore.protocol.limits import check_label
+from nvstore.protocol.request import Done
+from nvstore.protocol.volumes import (
+    CloneVolume,
+    CreateSnapshot,
+    DeleteSnapshot,
+    ListSnapshots,
+    RestoreSnapshot,
+    SnapshotInfo,
+    Snapshots,
+    VolumeInfo,
+    VolumeState,
+)
+from nvstore_daemon.meta.db import volumes
+from nvstore_daemon.meta.db.database import value
+from nvstore_daemon.meta.db.events import VolumeReplaced
+from nvstore_daemon.meta.db.transaction import Transaction
+from nvstore_daemon.meta.db.volumes import JOBS, SNAPSHOTS, VOLUMES, Job, JobKind, Snapshot, Volume
+from nvstore_daemon.meta.ops import round_endings
+from nvstore_daemon.meta.ops import volumes as volume_ops
+
+
+def create(tx: Transaction, request: CreateSnapshot) -> SnapshotInfo:
+    volume = volume_ops.require_ready(volumes.require(tx.db, request.volume))
+    if volumes.find_snapshot(tx.db, volume, check_label("snapshot", request.name)):
+        raise AlreadyExists(f"snapshot '{volume.name}@{request.name}' already exists")
+    return _describe(volume, take(tx, volume, request.name, scheduled=False))
+
+
+def take(tx: Transaction, volume: Volume, name: str, scheduled: bool) -> Snapshot:
+    snapshot = Snapshot(
+        volume.id,
+        volume.generation,
+        name,
+        tx.now_ns,
+        volume.used_bytes,
+        volume.inodes,
+        int(scheduled),
+    )
+    SNAPSHOTS.save(tx.db, snapshot)
+    volume.frozen, volume.generation = volume.generation, volume.generation + 1
+    VOLUMES.save(tx.db, volume)
+    return snapshot
+
+
+def list_snapshots(tx: Transaction, request: ListSnapshots) -> Snapshots:
+    volume = volumes.require(tx.db, request.volume)
+    found = SNAPSHOTS.select(tx.db, "volume = ? ORDER BY generation", volume.id)
+    return Snapshots(tuple(_describe(volume, snapshot) for snapshot in found))
+
+
+def delete(tx: Transaction, request: DeleteSnapshot) -> Done:
+    volume = volumes.require(tx.db, request.volume)
+    snapshot = volumes.require_snapshot(tx.db, volume, request.name)
+    if use := in_use(tx, snapshot):
+        raise Busy(f"snapshot '{volume.name}@{snapshot.name}' is {use}")
+    drop(tx, volume, snapshot)
+    return Done()
+
+
+def in_use(tx: Transaction, snapshot: Snapshot) -> str:
+    key = (snapshot.volume, snapshot.generation)
+    if JOBS.find(tx.db, "source = ? AND generation = ?", *key):
+        return "being cloned or restored; try again when that is done"
+    if mounted := volume_ops.find_mount(tx, "volume = ? AND snapshot = ?", *key):
+        return f"mounted on {mounted.host}; unmount it first"
+    return ""
+
+
+def drop(tx: Transaction, volume: Volume, snapshot: Snapshot) -> None:
+    tx.db.run(
+        "DELETE FROM snapshots WHERE volume = ? AND generation = ?", volume.id, snapshot.generation
+    )
+    newest = value(tx.db, "SELECT max(generation) FROM snapshots WHERE volume = ?", volume.id)
+    volume.frozen = newest or 0
+    VOLUMES.save(tx.db, volume)
+    volume_ops.start_job(tx, Job(volume.id, JobKind.SWEEP))
+
+
+def restore(tx: Transaction, request: RestoreSnapshot) -> Done:
+    volume = volume_ops.require_ready(volumes.require(tx.db, request.volume))
+    snapshot = volumes.require_snapshot(tx.db, volume, request.name)
+    tx.enter(volume)
+    round_endings.abort_all(tx, f"the volume was restored to snapshot '{snapshot.name}'")
+    volume.state = VolumeState.RESTORING
+    volume.used_bytes, volume.inodes = snapshot.used_bytes, snapshot.inodes
+    VOLUMES.save(tx.db, volume)
+    volume_ops.start_job(tx, Job(volume.id, JobKind.RESTORE, volume.id, snapshot.generation))
+    tx.announce(VolumeReplaced(volume.id))
+    return Done()
+
+
+def clone(tx: Transaction, request: CloneVolume) -> VolumeInfo:
+    source = volumes.require(tx.db, request.name)
+    snapshot = volumes.require_snapshot(tx.db, source, request.snapshot)
+    volume = volume_ops.new_volume(tx, request.new_name, source.copies, source.size_bytes)
+    volume.state, volume.next_inode = VolumeState.CLONING, source.next_inode
+    volume.used_bytes, volume.inodes = snapshot.used_bytes, snapshot.inodes
+    VOLUMES.save(tx.db, volume)
+    volume_ops.start_job(tx, Job(volume.id, JobKind.CLONE, source.id, snapshot.generation))
+    return volume_ops.describe(tx, volume)
+
+
+def _describe(volume: Volume, snapshot: Snapshot) -> SnapshotInfo:
+    return SnapshotInfo(
+        volume.name,
+        snapshot.name,
+        snapshot.created_ns,
+        snapshot.used_bytes,
+        bool(snapshot.scheduled),
+    )

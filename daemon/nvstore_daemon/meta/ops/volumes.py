@@ -1,0 +1,176 @@
+"""Creating, changing and deleting volumes."""
+
+import stat
+
+from nvstore.base.errors import AlreadyExists, Busy, InvalidArgument, NotFound
+from nvstore.base.text import quoted
+from nvstore.base.units import format_size
+from nvstore.protocol.limits import MAX_COPIES, ROOT_INODE, check_label
+from nvstore.protocol.request import Done
+from nvstore.protocol.volumes import (
+    CreateVolume,
+    DeleteVolume,
+    GetVolume,
+    ListVolumes,
+    UndeleteVolume,
+    UpdateVolume,
+    VolumeId,
+    VolumeInfo,
+    Volumes,
+    VolumeState,
+)
+from nvstore_daemon.meta.db import inodes, volumes
+from nvstore_daemon.meta.db.database import value
+from nvstore_daemon.meta.db.events import JobAdded, VolumeReplaced
+from nvstore_daemon.meta.db.leases import LEASES, Lease
+from nvstore_daemon.meta.db.transaction import Transaction
+from nvstore_daemon.meta.db.volumes import JOBS, VOLUMES, Job, JobKind, Volume
+from nvstore_daemon.meta.ops import attributes, round_endings
+
+_MAX_SECONDS = 100 * 365 * 86400
+
+
+def create(tx: Transaction, request: CreateVolume) -> VolumeInfo:
+    if not 1 <= request.copies <= MAX_COPIES:
+        raise InvalidArgument(f"a volume has 1 to {MAX_COPIES} copies, not {request.copies}")
+    attributes.check_ids(request.uid, request.gid)
+    volume = new_volume(tx, request.name, request.copies, request.size_bytes)
+    nodes = value(tx.db, "SELECT count(DISTINCT node) FROM devices WHERE state <> 'failed'")
+    if request.copies > nodes:
+        raise InvalidArgument(
+            f"{request.copies} copies need as many storage nodes, and the cluster has {nodes};"
+            " add nodes or ask for fewer copies"
+        )
+    VOLUMES.save(tx.db, volume)
+    tx.enter(volume)
+    inodes.create(tx, stat.S_IFDIR | 0o755, request.uid, request.gid, parent=ROOT_INODE)
+    return describe(tx, volume)
+
+
+def new_volume(tx: Transaction, name: str, copies: int, size_bytes: int) -> Volume:
+    _require_free(tx, name)
+    _check_size(size_bytes, 0)
+    next_id = value(tx.db, "UPDATE cluster SET next_volume = next_volume + 1 RETURNING next_volume")
+    volume_id = VolumeId(next_id - 1)
+    return Volume(volume_id, name, VolumeState.READY, copies, size_bytes, 0, 0, tx.now_ns)
+
+
+def list_volumes(tx: Transaction, request: ListVolumes) -> Volumes:
+    where = "state <> 'purging'" if request.deleted else volumes.NOT_DELETED
+    found = VOLUMES.select(tx.db, f"{where} ORDER BY name, id")
+    return Volumes(tuple(describe(tx, volume) for volume in found))
+
+
+def get(tx: Transaction, request: GetVolume) -> VolumeInfo:
+    return describe(tx, volumes.require(tx.db, request.name) if request.name else tx.volume)
+
+
+def update(tx: Transaction, request: UpdateVolume) -> VolumeInfo:
+    volume = volumes.require(tx.db, request.name)
+    if request.size_bytes is not None:
+        _check_size(request.size_bytes, volume.used_bytes)
+        volume.size_bytes = request.size_bytes
+    if request.new_name not in (None, volume.name):
+        volume.name = _require_free(tx, request.new_name or "")
+    if (every_s := request.snapshot_every_s) is not None:
+        if every_s and not 1 <= every_s <= _MAX_SECONDS:
+            raise InvalidArgument("scheduled snapshots must be at least a second apart")
+        volume.snapshot_every_ns = int(every_s * 1e9)
+    if request.snapshot_keep is not None:
+        if request.snapshot_keep < 0:
+            raise InvalidArgument("the number of snapshots to keep cannot be negative")
+        volume.snapshot_keep = request.snapshot_keep
+    VOLUMES.save(tx.db, volume)
+    return describe(tx, volume)
+
+
+def delete(tx: Transaction, request: DeleteVolume) -> Done:
+    if not 0 <= request.undelete_s <= _MAX_SECONDS:
+        raise InvalidArgument("the time to keep a deleted volume must be from 0 to 100 years")
+    live = volumes.find(tx.db, request.name)
+    earlier = [] if live or request.undelete_s else _deleted(tx, request.name)
+    for volume in earlier or [volumes.require(tx.db, request.name)]:
+        require_ready(volume, VolumeState.DELETED)
+        if mounted := find_mount(tx, "volume = ?", volume.id):
+            raise Busy(f"volume '{volume.name}' is mounted on {mounted.host}; unmount it first")
+        tx.enter(volume)
+        round_endings.abort_all(tx, "the volume was deleted")
+        volume.state = VolumeState.DELETED
+        volume.purge_at_ns = tx.now_ns + int(request.undelete_s * 1e9)
+        VOLUMES.save(tx.db, volume)
+        tx.announce(VolumeReplaced(volume.id))
+        if not request.undelete_s:
+            purge(tx, volume)
+    return Done()
+
+
+def purge(tx: Transaction, volume: Volume) -> None:
+    volume.state = VolumeState.PURGING
+    VOLUMES.save(tx.db, volume)
+    start_job(tx, Job(volume.id, JobKind.PURGE))
+
+
+def undelete(tx: Transaction, request: UndeleteVolume) -> VolumeInfo:
+    deleted = _deleted(tx, request.name)
+    if not deleted:
+        raise NotFound(f"no volume {quoted(request.name)} was deleted recently enough to undelete")
+    if volumes.find(tx.db, request.name):
+        raise AlreadyExists(f"a newer volume is named '{request.name}'; rename it first")
+    volume = deleted[0]
+    volume.state, volume.purge_at_ns = VolumeState.READY, 0
+    VOLUMES.save(tx.db, volume)
+    return describe(tx, volume)
+
+
+def describe(tx: Transaction, volume: Volume) -> VolumeInfo:
+    return VolumeInfo(
+        volume.id,
+        volume.name,
+        volume.state,
+        volume.copies,
+        volume.size_bytes,
+        volume.used_bytes,
+        volume.inodes,
+        volume.created_ns,
+        value(tx.db, "SELECT count(*) FROM snapshots WHERE volume = ?", volume.id),
+        volume.snapshot_every_ns / 1e9,
+        volume.snapshot_keep,
+        volume.purge_at_ns,
+    )
+
+
+def require_ready(volume: Volume, *also: VolumeState) -> Volume:
+    if volume.state not in (VolumeState.READY, *also):
+        raise Busy(f"volume '{volume.name}' is {volume.state}; try again when that is done")
+    return volume
+
+
+def find_mount(tx: Transaction, where: str, *parameters: object) -> Lease | None:
+    leases = LEASES.select(tx.db, f"mount <> '' AND {where}", *parameters)
+    return next((lease for lease in leases if tx.presence.is_connected(lease.id)), None)
+
+
+def start_job(tx: Transaction, job: Job) -> None:
+    JOBS.save(tx.db, job)
+    tx.announce(JobAdded())
+
+
+def _deleted(tx: Transaction, name: str) -> list[Volume]:
+    where = "name = ? AND state = 'deleted' ORDER BY id DESC"
+    return VOLUMES.select(tx.db, where, check_label("volume", name))
+
+
+def _require_free(tx: Transaction, name: str) -> str:
+    if volumes.find(tx.db, check_label("volume", name)):
+        raise AlreadyExists(f"volume '{name}' already exists; choose another name")
+    return name
+
+
+def _check_size(size_bytes: int, used_bytes: int) -> None:
+    if size_bytes < 0:
+        raise InvalidArgument("a size cannot be negative")
+    if 0 < size_bytes < used_bytes:
+        raise InvalidArgument(
+            f"the volume holds {format_size(used_bytes)}, more than {format_size(size_bytes)};"
+            " delete files first"
+        )

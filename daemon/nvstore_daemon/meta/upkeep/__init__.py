@@ -1,0 +1,1 @@
+"""Background work, done in bounded steps that each commit on their own."""

@@ -1,0 +1,142 @@
+"""Clones, restores, and freeing the rows of deleted snapshots and volumes.
+
+Each job is a list of passes over the versioned tables. A step handles the next rows of one pass
+and stores its place with them, so a job goes on after a restart.
+"""
+
+import bisect
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import msgpack
+
+from nvstore.protocol.volumes import VolumeState
+from nvstore_daemon.meta.db import checkpoints, slices
+from nvstore_daemon.meta.db.database import Row, marks
+from nvstore_daemon.meta.db.schema import LIVE
+from nvstore_daemon.meta.db.transaction import Transaction
+from nvstore_daemon.meta.db.versioned import ALL_TABLES, SLICES, VersionedTable
+from nvstore_daemon.meta.db.volumes import JOBS, VOLUMES, Job, JobKind
+from nvstore_daemon.meta.ops import catalog
+
+_STEP_ROWS = 2048
+_RUNNABLE = (
+    # A volume is not purged while a clone still reads it.
+    "NOT (kind = 'purge' AND EXISTS (SELECT 1 FROM jobs AS other WHERE other.source = jobs.volume))"
+    " ORDER BY kind LIMIT 4"
+)
+
+
+@dataclass(frozen=True, slots=True)
+class _Version:
+    born: int
+    died: int
+    row: Row
+
+
+@dataclass(frozen=True, slots=True)
+class _Pass:
+    apply: Callable[[Transaction, Job, VersionedTable, list[_Version]], None]
+    dead_only: bool = False
+
+
+def step(tx: Transaction) -> bool:
+    jobs = JOBS.select(tx.db, _RUNNABLE)
+    for job in jobs:
+        tx.finish()
+        if volume := VOLUMES.find(tx.db, "id = ?", job.volume):
+            tx.enter(volume)
+            _advance(tx, job)
+    return bool(jobs)
+
+
+def _advance(tx: Transaction, job: Job) -> None:
+    passes = _PASSES[job.kind]
+    while job.stage < len(passes) * len(ALL_TABLES):
+        table_index, pass_index = divmod(job.stage, len(passes))
+        table, current = ALL_TABLES[table_index], passes[pass_index]
+        versions, job.position = _scan(tx, job, table, current.dead_only)
+        current.apply(tx, job, table, versions)
+        if job.position is not None:
+            JOBS.save(tx.db, job)
+            return
+        job.stage += 1
+    tx.db.run("DELETE FROM jobs WHERE volume = ? AND kind = ?", job.volume, job.kind)
+    if job.kind == JobKind.PURGE:
+        _forget_volume(tx)
+    elif job.kind != JobKind.SWEEP:
+        for staged in checkpoints.select(tx, "phase = 'staging'"):
+            catalog.discard_staging(tx, staged.inode)  # Its round did not come along.
+        tx.volume.state = VolumeState.READY
+        VOLUMES.save(tx.db, tx.volume)
+
+
+def _scan(
+    tx: Transaction, job: Job, table: VersionedTable, dead_only: bool
+) -> tuple[list[_Version], bytes | None]:
+    order = ", ".join(("died", *table.key) if dead_only else (*table.key, "died"))
+    where = f"volume = ? AND died < {LIVE}" if dead_only else "volume = ?"
+    after = msgpack.unpackb(job.position) if job.position else []
+    if after:
+        where += f" AND ({order}) > ({marks(len(after))})"
+    limit = _STEP_ROWS // 16 if table.name == "xattrs" else _STEP_ROWS
+    rows = tx.db.all(
+        f"SELECT born, died, {table.columns} FROM {table.name} WHERE {where}"
+        f" ORDER BY {order} LIMIT {limit}",
+        job.source or job.volume,
+        *after,
+    )
+    versions = [_Version(row[0], row[1], row[2:]) for row in rows]
+    if len(rows) < limit:
+        return versions, None
+    key, died = versions[-1].row[: len(table.key)], versions[-1].died
+    return versions, msgpack.packb((died, *key) if dead_only else (*key, died))
+
+
+def _revive(tx: Transaction, job: Job, table: VersionedTable, versions: list[_Version]) -> None:
+    table.put(tx, [one.row for one in versions if one.born <= job.generation < one.died])
+
+
+def _kill_newer(tx: Transaction, job: Job, table: VersionedTable, versions: list[_Version]) -> None:
+    newer = [one for one in versions if one.died == LIVE and one.born > job.generation]
+    for one in newer:
+        table.delete(tx, table.by_key, *one.row[: len(table.key)])
+    _release(tx, table, newer)
+
+
+def _sweep(tx: Transaction, job: Job, table: VersionedTable, versions: list[_Version]) -> None:
+    query = "SELECT generation FROM snapshots WHERE volume = ? ORDER BY generation"
+    kept = [generation for (generation,) in tx.db.all(query, job.volume)]
+    unseen = [
+        one
+        for one in versions
+        if bisect.bisect_left(kept, one.born) == bisect.bisect_left(kept, one.died)
+    ]
+    _erase(tx, job, table, unseen)
+
+
+def _erase(tx: Transaction, job: Job, table: VersionedTable, versions: list[_Version]) -> None:
+    tx.db.run_many(
+        f"DELETE FROM {table.name} WHERE volume = ? AND died = ? AND {table.by_key}",
+        [(job.volume, one.died, *one.row[: len(table.key)]) for one in versions],
+    )
+    _release(tx, table, versions)
+
+
+def _release(tx: Transaction, table: VersionedTable, versions: list[_Version]) -> None:
+    if table is SLICES:
+        slices.release(tx, {one.row[3] for one in versions})
+
+
+def _forget_volume(tx: Transaction) -> None:
+    for table in ("snapshots", "jobs", "holds", "locks"):
+        tx.db.run(f"DELETE FROM {table} WHERE volume = ?", tx.volume.id)
+    tx.db.run("DELETE FROM volumes WHERE id = ?", tx.volume.id)
+
+
+_PASSES: dict[str, tuple[_Pass, ...]] = {
+    JobKind.CLONE: (_Pass(_revive),),
+    JobKind.RESTORE: (_Pass(_kill_newer), _Pass(_revive, dead_only=True)),
+    JobKind.SWEEP: (_Pass(_sweep, dead_only=True),),
+    JobKind.PURGE: (_Pass(_erase),),
+}
