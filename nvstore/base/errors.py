@@ -4,6 +4,8 @@ import errno as codes
 from collections.abc import Iterable
 from typing import Any, ClassVar
 
+from nvstore.base.text import quoted
+
 _BY_NAME: dict[str, type["Error"]] = {}
 
 
@@ -170,3 +172,12 @@ class CheckpointAborted(Error):
     def __init__(self, message: str, errno: int | None = None, ranks: Iterable[int] = ()) -> None:
         super().__init__(message, errno)
         self.ranks = tuple(ranks)
+
+
+def from_os_error(error: OSError, path: str | bytes) -> Error:
+    """Make an Error of a system call's failure at a path, keeping its errno and built-in class."""
+    kinds = (NotFound, AlreadyExists, NotADirectory, IsADirectory, AccessDenied, NotPermitted)
+    kind = next((kind for kind in kinds if kind.code == error.errno), Error)
+    dead = error.errno in (codes.ENOTCONN, codes.ECONNABORTED)
+    cause = "its mount has died; run `nvstore mount` again" if dead else error.strerror
+    return kind(f"{quoted(path)}: {cause}", error.errno)

@@ -1,0 +1,101 @@
+"""One rank's part in a checkpoint that is saved through the library."""
+
+import os
+import posixpath
+from types import TracebackType
+from typing import Self
+
+import trio
+
+from nvstore.api import portal
+from nvstore.api.link import Link
+from nvstore.api.paths import AnyPath, Where
+from nvstore.api.ranks import Seat, describe_failure
+from nvstore.api.tree import Tree
+from nvstore.base.errors import Error, InvalidArgument
+from nvstore.base.text import quoted
+from nvstore.fs.file import Handle
+from nvstore.fs.filesystem import FileSystem
+from nvstore.fs.rounds import Rank, Target, require_not_aborted
+from nvstore.protocol.checkpoints import Outcome
+from nvstore.protocol.limits import ROOT_INODE, staging_name
+
+_ABORT_WAIT_S = 10.0
+
+
+class Checkpoint(Tree):
+    """Paths are relative to the checkpoint. Leaving the block returns once it is published.
+
+    If the block raises, the round aborts for every rank. If the round aborts, every other rank
+    gets CheckpointAborted.
+    """
+
+    def __init__(self, link: Link, volume: str, path: AnyPath, seat: Seat) -> None:
+        super().__init__(link, volume)
+        self.path = os.fsdecode(path)
+        self.rank = seat.rank
+        self.world_size = seat.terms.world_size
+        self.attempt = seat.terms.attempt
+        directory, name = Where(os.fsencode(path)).split()
+        owner = (0o777 & ~self._umask, os.geteuid(), os.getegid())
+        self._target = Target(ROOT_INODE, directory, name, seat.terms, *owner)
+        self._member: Rank | None = None
+
+    @property
+    def dir(self) -> str:
+        """The staging directory, as a path in the volume."""
+        staging = staging_name(self._joined().round.id)
+        return os.fsdecode(posixpath.join(b"/", self._target.directory, staging))
+
+    def __enter__(self) -> Self:
+        if self._member is not None:
+            raise InvalidArgument("a checkpoint can be entered only once")
+        self._member = self._run(lambda fs: fs.rounds.join(self._target, self.rank))
+        self._top, self._portal = self._member.round.id, portal.current()
+        return self
+
+    def __exit__(
+        self, kind: object, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if not portal.is_current(self._portal):
+            return  # A forked child is no rank.
+        if error is None:
+            require_not_aborted(self._run(_vote, self._joined()), self._target.name)
+            return
+        try:
+            outcome = self._run(_abort, self._joined(), describe_failure(error))
+        except Error:
+            return
+        if outcome and isinstance(error, OSError) and self.rank not in outcome.at_fault:
+            require_not_aborted(outcome, self._target.name)  # The abort is why its writes failed.
+
+    def _joined(self) -> Rank:
+        if self._member is None:
+            raise InvalidArgument("use the checkpoint in a `with` statement")
+        return self._member
+
+    def _where(self, path: AnyPath) -> Where:
+        self._joined()
+        where = super()._where(path)
+        if posixpath.normpath(where.path).partition(b"/")[0] in (b"", b".."):
+            raise InvalidArgument(f"{quoted(path)} is outside the checkpoint; give a relative path")
+        return where
+
+    def _adopt(self, handle: Handle) -> Handle:
+        handle.on_write = self._joined().count
+        return handle
+
+
+async def _vote(filesystem: FileSystem, member: Rank) -> Outcome:
+    try:
+        return await filesystem.rounds.vote(member)
+    except trio.Cancelled:
+        filesystem.rounds.abort(member, "was interrupted")
+        raise
+
+
+async def _abort(filesystem: FileSystem, member: Rank, reason: str) -> Outcome | None:
+    filesystem.rounds.abort(member, reason)
+    with trio.move_on_after(_ABORT_WAIT_S):
+        return await member.round.outcome.get()
+    return None

@@ -1,0 +1,148 @@
+"""A cluster: its volumes, snapshots, nodes and health."""
+
+import os
+import time
+from typing import Self, TypeVar
+
+from nvstore.api.link import Link
+from nvstore.api.volume import Volume
+from nvstore.base.cluster_file import ClusterFile
+from nvstore.base.units import parse_duration, parse_size
+from nvstore.fs.filesystem import split_volume
+from nvstore.fs.settings import DEFAULT_BUFFER_BYTES, DEFAULT_CONNECT_TIMEOUT_S, Settings
+from nvstore.protocol import nodes as node_requests
+from nvstore.protocol import volumes as requests
+from nvstore.protocol.limits import DEFAULT_IO_TIMEOUT_S, check_label
+from nvstore.protocol.nodes import Device, Node, Status
+from nvstore.protocol.request import Request
+from nvstore.protocol.volumes import DEFAULT_UNDELETE_S, SnapshotInfo, VolumeInfo, VolumeState
+
+R = TypeVar("R")
+
+
+def connect(
+    cluster: str | os.PathLike[str] | None = None,
+    *,
+    io_timeout: float | str = DEFAULT_IO_TIMEOUT_S,
+    connect_timeout: float | str = DEFAULT_CONNECT_TIMEOUT_S,
+    buffer: int | str = DEFAULT_BUFFER_BYTES,
+) -> "Cluster":
+    """Connect with a cluster file: this one, else $NVSTORE_CLUSTER, else the system's.
+
+    Later outages shorter than `io_timeout` are pauses. `buffer` bounds the memory that each
+    volume uses for data on its way to or from the cluster.
+    """
+    settings = Settings(
+        parse_duration(io_timeout), parse_duration(connect_timeout), parse_size(buffer)
+    )
+    connected = Cluster(Link(ClusterFile.load(cluster), settings))
+    connected.call(node_requests.GetDeviceMap())
+    return connected
+
+
+class Cluster:
+    """Thread-safe, and usable after `fork` and through `pickle`. A pickle holds the key."""
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Commit what open files have pending, and end this process's leases."""
+        self._link.close()
+
+    def volume(self, name: str) -> Volume:
+        """Open `VOLUME`, or `VOLUME@SNAPSHOT` to read."""
+        split_volume(name)
+        volume = Volume(self._link, name)
+        volume.info()
+        return volume
+
+    def status(self) -> Status:
+        return self.call(node_requests.GetStatus())
+
+    def devices(self) -> list[Device]:
+        return list(self.call(node_requests.GetDeviceMap()).devices)
+
+    def nodes(self) -> list[Node]:
+        return list(self.call(node_requests.ListNodes()).nodes)
+
+    def add_node(self, name: str, rack: str = "") -> None:
+        self.call(node_requests.AddNode(name, rack))
+
+    def create_volume(self, name: str, *, size: int | str = 0, copies: int = 2) -> VolumeInfo:
+        """`size` is a quota on file bytes; 0 is none. The caller owns the top directory."""
+        return self.call(
+            requests.CreateVolume(name, copies, parse_size(size), os.geteuid(), os.getegid())
+        )
+
+    def volumes(self, deleted: bool = False) -> list[VolumeInfo]:
+        return list(self.call(requests.ListVolumes(deleted)).volumes)
+
+    def volume_info(self, name: str) -> VolumeInfo:
+        return self.call(requests.GetVolume(check_label("volume", name)))
+
+    def update_volume(
+        self,
+        name: str,
+        *,
+        size: int | str | None = None,
+        new_name: str | None = None,
+        snapshot_every: float | str | None = None,
+        snapshot_keep: int | None = None,
+    ) -> VolumeInfo:
+        info = self.call(
+            requests.UpdateVolume(
+                name,
+                None if size is None else parse_size(size),
+                new_name,
+                None if snapshot_every is None else parse_duration(snapshot_every),
+                snapshot_keep,
+            )
+        )
+        if info.name != name:
+            self._link.detach(name)
+        return info
+
+    def delete_volume(
+        self, name: str, *, now: bool = False, undelete_for: float | str = DEFAULT_UNDELETE_S
+    ) -> None:
+        self.call(requests.DeleteVolume(name, 0 if now else parse_duration(undelete_for)))
+        self._link.detach(name)
+
+    def undelete_volume(self, name: str) -> VolumeInfo:
+        return self.call(requests.UndeleteVolume(name))
+
+    def clone_volume(self, name: str, snapshot: str, new_name: str) -> VolumeInfo:
+        self.call(requests.CloneVolume(name, snapshot, new_name))
+        return self._await_ready(new_name)
+
+    def create_snapshot(self, volume: str, name: str) -> SnapshotInfo:
+        """The snapshot holds all that was synced or closed before the call."""
+        return self.call(requests.CreateSnapshot(volume, name))
+
+    def snapshots(self, volume: str) -> list[SnapshotInfo]:
+        return list(self.call(requests.ListSnapshots(volume)).snapshots)
+
+    def restore_snapshot(self, volume: str, name: str) -> None:
+        """Put the volume back as the snapshot has it. All of its snapshots stay."""
+        self.call(requests.RestoreSnapshot(volume, name))
+        self._await_ready(volume)
+
+    def delete_snapshot(self, volume: str, name: str) -> None:
+        self.call(requests.DeleteSnapshot(volume, name))
+        self._link.detach(f"{volume}@{name}")
+
+    def call(self, request: Request[R]) -> R:
+        """Make any request of `nvstore.protocol` that needs no volume."""
+        return self._link.run("", lambda filesystem: filesystem.lease.call(request))
+
+    def _await_ready(self, name: str) -> VolumeInfo:
+        while (info := self.volume_info(name)).state != VolumeState.READY:
+            time.sleep(0.02)
+        return info

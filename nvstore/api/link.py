@@ -1,0 +1,151 @@
+"""A process's leases on one cluster, taken when first needed and again after a fork."""
+
+import logging
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from typing import Any, TypeVar, TypeVarTuple
+
+import trio
+
+from nvstore.api import portal
+from nvstore.base.cluster_file import ClusterFile
+from nvstore.base.errors import Error, InvalidArgument
+from nvstore.base.tasks import Promise
+from nvstore.fs.filesystem import FileSystem, open_filesystem
+from nvstore.fs.settings import Settings
+from nvstore.rpc.client import Endpoint
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+Arguments = TypeVarTuple("Arguments")
+
+
+@dataclass(slots=True)
+class _Attachment:
+    filesystem: Promise[FileSystem] = field(default_factory=Promise)
+    calls: set[trio.CancelScope] = field(default_factory=set)
+    closing: trio.Event = field(default_factory=trio.Event)
+    closed: trio.Event = field(default_factory=trio.Event)
+
+
+class _Attachments:
+    """Lives in the trio thread."""
+
+    def __init__(self, endpoint: Endpoint, settings: Settings) -> None:
+        self.portal = portal.current()
+        self._endpoint = endpoint
+        self._settings = settings
+        self._by_volume: dict[str, _Attachment] = {}
+
+    async def call(
+        self, volume: str, function: Callable[..., Awaitable[T]], arguments: tuple[Any, ...]
+    ) -> T:
+        attachment = self._by_volume.get(volume)
+        if attachment is None:
+            attachment = self._by_volume[volume] = _Attachment()
+            self.portal.closers.add(self.close)
+            self.portal.nursery.start_soon(self._keep, volume, attachment)
+        with trio.CancelScope() as scope:
+            attachment.calls.add(scope)
+            try:
+                return await function(await attachment.filesystem.get(), *arguments)
+            finally:
+                attachment.calls.discard(scope)
+        raise Error("the connection to the cluster was closed during the call")
+
+    async def detach(self, volume: str) -> None:
+        """Close the lease on a snapshot, or on a volume and its snapshots."""
+        await self._close(
+            [name for name in self._by_volume if volume in (name, name.partition("@")[0])]
+        )
+
+    async def close(self) -> None:
+        self.portal.closers.discard(self.close)
+        await self._close(list(self._by_volume))
+
+    async def _close(self, volumes: list[str]) -> None:
+        attachments = [self._by_volume.pop(volume) for volume in volumes]
+        for attachment in attachments:
+            attachment.closing.set()
+        for attachment in attachments:
+            await attachment.closed.wait()
+
+    async def _keep(self, volume: str, attachment: _Attachment) -> None:
+        try:
+            async with open_filesystem(self._endpoint, volume, self._settings) as filesystem:
+                attachment.filesystem.resolve(filesystem)
+                await attachment.closing.wait()
+                self._cancel_calls(attachment)
+        except Error as error:
+            attachment.filesystem.reject(error)
+        except Exception as error:
+            log.exception("the client of volume %r failed", volume)
+            attachment.filesystem.reject(Error(f"internal error: {error!r}"))
+        finally:
+            if self._by_volume.get(volume) is attachment:
+                del self._by_volume[volume]
+            await trio.lowlevel.checkpoint()  # Lets the callers see why it could not be opened.
+            self._cancel_calls(attachment)
+            attachment.closed.set()
+
+    def _cancel_calls(self, attachment: _Attachment) -> None:
+        for scope in attachment.calls:
+            scope.cancel()
+
+
+class Link:
+    """Shared by a Cluster and all that came from it. Its leases end when it is collected."""
+
+    def __init__(self, cluster: ClusterFile, settings: Settings) -> None:
+        self._cluster = cluster
+        self._settings = settings
+        self._by_portal: dict[portal.Portal, _Attachments] = {}
+        self.closed = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Link, (self._cluster, self._settings)
+
+    def __del__(self) -> None:
+        for own, attachments in self._by_portal.items():
+            if portal.is_current(own):
+                own.start(attachments.close)
+
+    def run(
+        self,
+        volume: str,
+        function: Callable[[FileSystem, *Arguments], Awaitable[T]],
+        *arguments: *Arguments,
+    ) -> T:
+        """Call `function` in the trio thread. With no volume, its lease only administers."""
+        if self.closed:
+            raise InvalidArgument("the connection to the cluster has been closed")
+        attachments = self._attachments()
+        return attachments.portal.run(attachments.call, volume, function, arguments)
+
+    def start(
+        self,
+        volume: str,
+        function: Callable[[FileSystem, *Arguments], Awaitable[object]],
+        *arguments: *Arguments,
+    ) -> None:
+        """Like `run`, without waiting and without errors."""
+        if not self.closed:
+            attachments = self._attachments()
+            attachments.portal.start(attachments.call, volume, function, arguments)
+
+    def detach(self, volume: str) -> None:
+        attachments = self._attachments()
+        attachments.portal.run(attachments.detach, volume)
+
+    def close(self) -> None:
+        if not self.closed:
+            self.closed = True
+            attachments = self._attachments()
+            attachments.portal.run(attachments.close)
+
+    def _attachments(self) -> _Attachments:
+        own = portal.current()
+        return self._by_portal.get(own) or self._by_portal.setdefault(
+            own, _Attachments(Endpoint(self._cluster), self._settings)
+        )

@@ -1,0 +1,138 @@
+"""Checkpoints on a mount. They go through the mount itself, so they work inside a container."""
+
+import contextlib
+import os
+from collections.abc import Callable
+from pathlib import Path
+from types import TracebackType
+from typing import Self, TypeVar
+
+from nvstore.api import identity
+from nvstore.api.catalog import Catalog, split
+from nvstore.api.control import ControlFile, require_mounted
+from nvstore.api.paths import AnyPath
+from nvstore.api.ranks import Seat, describe_failure, take_seat
+from nvstore.base.errors import CheckpointAborted, Error, InvalidArgument, from_os_error
+from nvstore.fs.rounds import require_not_aborted
+from nvstore.protocol.checkpoints import DEFAULT_ROUND_TIMEOUT_S, Outcome
+from nvstore.protocol.control import Enter, Finish, Verification, Verify
+from nvstore.protocol.limits import staging_name
+from nvstore.protocol.request import Access, Request
+
+R = TypeVar("R")
+
+_ABORT_WAIT_S = 10.0
+
+
+def checkpoint(
+    path: AnyPath,
+    *,
+    rank: int | None = None,
+    world_size: int | None = None,
+    attempt: str | None = None,
+    timeout: float | str = DEFAULT_ROUND_TIMEOUT_S,
+    keep: int | None = 0,
+    keep_every: int | None = 0,
+    overwrite: bool = False,
+) -> "MountedCheckpoint":
+    """Return a context manager in which this rank writes files below `.dir`, in a mount.
+
+    The options are those of `Volume.checkpoint`.
+    """
+    seat = take_seat(rank, world_size, attempt, timeout, keep, keep_every, overwrite)
+    return MountedCheckpoint(path, seat)
+
+
+def latest_checkpoint(parent: AnyPath) -> str | None:
+    """Return the newest checkpoint in a directory of a mount, or None. An outage raises."""
+    return MountedCatalog().latest(parent)
+
+
+class MountedCheckpoint:
+    """Leaving the block returns once every rank's files are published at `path`.
+
+    If the block raises, the round aborts for every rank. If the round aborts, every other rank
+    gets CheckpointAborted.
+    """
+
+    def __init__(self, path: AnyPath, seat: Seat) -> None:
+        self.path = Path(os.fsdecode(path)).absolute()
+        self.rank = seat.rank
+        self.world_size = seat.terms.world_size
+        self.attempt = seat.terms.attempt
+        self.dir: Path
+        self._directory, self._name = split(self.path)
+        self._terms = seat.terms
+        self._control: ControlFile | None = None
+        self._outcome: Outcome | None = None
+
+    def __enter__(self) -> Self:
+        if self._control is not None:
+            raise InvalidArgument("a checkpoint can be entered only once")
+        require_mounted(self._directory)
+        try:
+            os.makedirs(self._directory, exist_ok=True)
+        except OSError as error:
+            raise from_os_error(error, self._directory) from None
+        control = self._control = ControlFile(self._directory, writable=True)
+        try:
+            request = Enter(self._name, self._terms, self.rank, 0o777 & ~identity.umask())
+            joined = control.call(request)
+            require_not_aborted(joined, self._name)
+        except BaseException:
+            control.close()
+            raise
+        self.dir = self.path.parent / os.fsdecode(staging_name(joined.round))
+        return self
+
+    def __exit__(
+        self, kind: object, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        control = self._entered()
+        if control.closed:
+            return  # A forked child is no rank.
+        with control:
+            if error is None:
+                control.send(Finish())
+                require_not_aborted(self._await_outcome(), self._name)
+                return
+            with contextlib.suppress(Error):
+                control.send(Finish(describe_failure(error)))
+                if self._outcome is None and control.is_ready(_ABORT_WAIT_S):
+                    self._await_outcome()
+        outcome = self._outcome
+        caused_by_abort = isinstance(error, OSError) and not isinstance(error, CheckpointAborted)
+        if outcome and caused_by_abort and self.rank not in outcome.at_fault:
+            require_not_aborted(outcome, self._name)
+
+    def fileno(self) -> int:
+        """A descriptor that polls readable once the round has ended."""
+        return self._entered().fileno()
+
+    def check(self) -> None:
+        """Raise CheckpointAborted if the round has been aborted. It does not wait."""
+        if self._outcome is not None or self._entered().is_ready():
+            require_not_aborted(self._await_outcome(), self._name)
+
+    def _entered(self) -> ControlFile:
+        if self._control is None:
+            raise InvalidArgument("use the checkpoint in a `with` statement")
+        return self._control
+
+    def _await_outcome(self) -> Outcome:
+        if self._outcome is None:
+            self._outcome = self._entered().receive(Outcome)
+        return self._outcome
+
+
+class MountedCatalog(Catalog):
+    """For paths inside a mount. It needs no cluster file."""
+
+    def verify(self, path: AnyPath) -> Verification:
+        directory, name = split(path)
+        return self._ask(directory, lambda _: Verify(name))
+
+    def _ask(self, directory: bytes, request_for: Callable[[int], Request[R]]) -> R:
+        request = request_for(0)
+        with ControlFile(directory, writable=request.ACCESS is Access.WRITE) as control:
+            return control.call(request)

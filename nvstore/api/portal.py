@@ -1,0 +1,129 @@
+"""The one trio thread of a process, which blocking calls hand their work to."""
+
+import atexit
+import os
+import signal
+import threading
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar, TypeVarTuple
+
+import trio
+
+from nvstore.base.errors import Error
+
+T = TypeVar("T")
+Arguments = TypeVarTuple("Arguments")
+
+
+class _Errand:
+    __slots__ = ("arguments", "done", "error", "finished", "function", "result", "scope")
+
+    def __init__(self, function: Callable[..., Awaitable[Any]], arguments: tuple[Any, ...]) -> None:
+        self.function, self.arguments = function, arguments
+        self.result: Any = None
+        self.error: BaseException | None = None
+        self.scope = trio.CancelScope()
+        self.finished = False
+        self.done = threading.Lock()
+        self.done.acquire()
+
+    async def run(self) -> None:
+        try:
+            with self.scope:
+                self.result = await self.function(*self.arguments)
+        except Exception as error:
+            self.error = error
+        finally:
+            del self.function, self.arguments  # The caller may resize its buffers on return.
+            self.finished = True
+            self.done.release()
+
+
+class Portal:
+    def __init__(self) -> None:
+        self.closers: set[Callable[[], Awaitable[None]]] = set()
+        """Awaited when the process exits."""
+        self.nursery: trio.Nursery
+        self._started = threading.Event()
+        self._stopped = False
+        self._thread = threading.Thread(target=self._serve, name="nvstore", daemon=True)
+        self._thread.start()
+        self._started.wait()
+
+    def run(self, function: Callable[[*Arguments], Awaitable[T]], *arguments: *Arguments) -> T:
+        """Run a coroutine and wait. On Ctrl-C, cancel it and wait for its end first."""
+        if self._stopped or threading.current_thread() is self._thread:
+            raise Error("nvstore cannot be called at this point: the process is exiting")
+        errand = _Errand(function, arguments)
+        try:
+            self._token.run_sync_soon(self.nursery.start_soon, errand.run)
+            errand.done.acquire()
+        except BaseException:
+            self._token.run_sync_soon(errand.scope.cancel)
+            if not errand.finished:
+                errand.done.acquire(timeout=30)
+            raise
+        error, errand.error = errand.error, None
+        if error is not None:
+            try:
+                raise error
+            finally:
+                del error
+        result: T = errand.result
+        return result
+
+    def start(
+        self, function: Callable[[*Arguments], Awaitable[Any]], *arguments: *Arguments
+    ) -> None:
+        """Run a coroutine without waiting, and ignore its errors. Safe in a finalizer."""
+        if not self._stopped:
+            self._token.run_sync_soon(self.nursery.start_soon, _Errand(function, arguments).run)
+
+    def stop(self) -> None:
+        for closer in list(self.closers):
+            self.run(closer)
+        self._stopped = True
+
+    def _serve(self) -> None:
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM, signal.SIGALRM})
+        trio.run(self._main)
+
+    async def _main(self) -> None:
+        self._token = trio.lowlevel.current_trio_token()
+        async with trio.open_nursery() as self.nursery:
+            self._started.set()
+            await trio.sleep_forever()
+
+
+_current: Portal | None = None
+_starting = threading.Lock()
+_inherited: list[Portal] = []
+"""A forked child must never finalize its parent's tasks: their clean-up would run in it."""
+
+
+def current() -> Portal:
+    global _current
+    if _current is None:
+        with _starting:
+            _current = _current or Portal()
+    return _current
+
+
+def is_current(portal: Portal | None) -> bool:
+    return portal is not None and portal is _current
+
+
+def _reset_in_child() -> None:
+    global _current, _starting
+    if _current is not None:
+        _inherited.append(_current)
+    _current, _starting = None, threading.Lock()
+
+
+@atexit.register
+def _stop_at_exit() -> None:
+    if _current is not None:
+        _current.stop()
+
+
+os.register_at_fork(after_in_child=_reset_in_child)

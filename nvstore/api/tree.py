@@ -1,0 +1,195 @@
+"""The files below one directory of a volume: the top, or a checkpoint's staging directory."""
+
+import contextlib
+import os
+import stat
+from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, TypeVar, TypeVarTuple
+
+from nvstore.api import identity, paths
+from nvstore.api.file import File, write_borrowed
+from nvstore.api.link import Link
+from nvstore.api.memory import source_bytes, target_bytes
+from nvstore.api.paths import AnyPath, Where
+from nvstore.base.errors import InvalidArgument, NotADirectory, NotFound
+from nvstore.base.text import quoted
+from nvstore.fs.file import Handle
+from nvstore.fs.filesystem import FileSystem
+from nvstore.fs.metadata import PAGE_ENTRIES
+from nvstore.protocol.files import Facts, List, Remove, Rename, SetAttr
+from nvstore.protocol.limits import ROOT_INODE
+from nvstore.protocol.request import Request
+
+T = TypeVar("T")
+Arguments = TypeVarTuple("Arguments")
+
+_MODES = {"rb", "wb", "ab", "xb", "r+b", "w+b", "a+b", "x+b"}
+
+
+@dataclass(frozen=True, slots=True)
+class DirEntry:
+    name: str
+    stat: os.stat_result
+    target: str
+    """Of a symbolic link."""
+
+
+class Tree:
+    """File modes are recorded but not enforced: whoever holds the key may do anything."""
+
+    def __init__(self, link: Link, volume: str, top: int = ROOT_INODE) -> None:
+        self._link = link
+        self._volume = volume
+        self._top = top
+        self._umask = identity.umask()
+
+    def write(self, path: AnyPath, buffer: Any) -> None:
+        """Replace a file with the bytes of a buffer or tensor, whole or not at all, durably."""
+        self._run(self._write, self._where(path), source_bytes(buffer))
+
+    def read(self, path: AnyPath) -> bytes:
+        with self._open(path, "rb", confirm=False) as file:
+            return file.read()
+
+    def read_into(self, path: AnyPath, buffer: Any, offset: int = 0) -> int:
+        """Fill a buffer or tensor from `offset` on. Return the count, short at the end."""
+        if offset < 0:
+            raise InvalidArgument("the offset cannot be negative")
+        return self._run(_read_into, self._where(path), offset, target_bytes(buffer))
+
+    def open(self, path: AnyPath, mode: str = "rb") -> File:
+        """Open a binary file. A mode that creates it also creates missing parent directories."""
+        return self._open(path, mode, confirm=True)
+
+    @contextlib.contextmanager
+    def replacing(self, path: AnyPath) -> Iterator[File]:
+        """Write a file that takes the name only if the block ends without an error."""
+        handle, link = self._run(paths.begin_replacement, self._where(path))
+        file = File(self._link, self._volume, self._adopt(handle), os.fsdecode(path), "w+b")
+        keeper = self._run(_duplicate, handle)
+        try:
+            with file:
+                yield file
+            self._call(link)
+        finally:
+            self._link.start(self._volume, FileSystem.close, keeper)
+
+    def stat(self, path: AnyPath) -> os.stat_result:
+        return paths.stat_result(self._run(paths.resolve, self._where(path)))
+
+    def lstat(self, path: AnyPath) -> os.stat_result:
+        return paths.stat_result(self._run(paths.resolve, self._where(path), False))
+
+    def exists(self, path: AnyPath) -> bool:
+        try:
+            self.stat(path)
+        except (NotFound, NotADirectory):
+            return False
+        return True
+
+    def listdir(self, path: AnyPath = ".") -> list[str]:
+        return [os.fsdecode(entry.name) for page in self._pages(path) for entry in page.entries]
+
+    def scandir(self, path: AnyPath = ".") -> Iterator[DirEntry]:
+        """Stream a directory in byte order, with the attributes of each entry."""
+        for page in self._pages(path):
+            for entry, attr in zip(page.entries, page.attrs[1:], strict=True):
+                target = os.fsdecode(attr.target)
+                yield DirEntry(os.fsdecode(entry.name), paths.stat_result(attr), target)
+
+    def makedirs(self, path: AnyPath) -> None:
+        """Create a directory and its parents, unless they exist."""
+        self._run(paths.make_directories, self._where(path))
+
+    def symlink(self, target: AnyPath, path: AnyPath) -> None:
+        where = self._where(path)
+        parent, name = self._run(paths.locate, where)
+        self._call(where.create(parent, name, stat.S_IFLNK | 0o777, os.fsencode(target)))
+
+    def readlink(self, path: AnyPath) -> str:
+        attr = self._run(paths.resolve, self._where(path), False)
+        if not attr.is_symlink:
+            raise InvalidArgument(f"{quoted(path)} is not a symbolic link")
+        return os.fsdecode(attr.target)
+
+    def chmod(self, path: AnyPath, mode: int) -> None:
+        self._call(SetAttr(self._run(paths.resolve, self._where(path)).inode, mode=mode))
+
+    def utime(self, path: AnyPath, *, ns: tuple[int, int]) -> None:
+        inode = self._run(paths.resolve, self._where(path)).inode
+        self._call(SetAttr(inode, atime_ns=ns[0], mtime_ns=ns[1]))
+
+    def rename(self, source: AnyPath, destination: AnyPath) -> None:
+        """Rename atomically, replacing a file or an empty directory."""
+        old = self._run(paths.locate, self._where(source))
+        new = self._run(paths.locate, self._where(destination))
+        self._run(FileSystem.rename, Rename(*old, *new))
+
+    def remove(self, path: AnyPath) -> None:
+        self._call(Remove(*self._run(paths.locate, self._where(path)), directory=False))
+
+    def rmdir(self, path: AnyPath) -> None:
+        self._call(Remove(*self._run(paths.locate, self._where(path)), directory=True))
+
+    def _where(self, path: AnyPath) -> Where:
+        return Where(os.fsencode(path), self._umask, self._top)
+
+    def _adopt(self, handle: Handle) -> Handle:
+        return handle
+
+    def _run(
+        self, function: Callable[[FileSystem, *Arguments], Awaitable[T]], *arguments: *Arguments
+    ) -> T:
+        return self._link.run(self._volume, function, *arguments)
+
+    def _call(self, request: Request[T]) -> T:
+        return self._run(lambda filesystem: filesystem.metadata.call(request))
+
+    def _pages(self, path: AnyPath) -> Iterator[Facts]:
+        directory, after, more = self._run(paths.resolve, self._where(path)), b"", True
+        if not directory.is_directory:
+            raise NotADirectory(f"{quoted(path)} is not a directory")
+        while more:
+            page = self._call(List(directory.inode, after, PAGE_ENTRIES))
+            after, more = page.entries[-1].name if page.entries else after, page.more
+            yield page
+
+    def _open(self, path: AnyPath, mode: str, confirm: bool) -> File:
+        mode = mode.replace("b+", "+b")
+        if mode not in _MODES:
+            raise InvalidArgument(f"{quoted(mode)} is not a binary mode such as 'rb' or 'wb'")
+        handle = self._run(_open, self._where(path), mode, confirm)
+        file = File(self._link, self._volume, self._adopt(handle), os.fsdecode(path), mode)
+        if "a" in mode:
+            file.seek(0, os.SEEK_END)
+        return file
+
+    async def _write(self, filesystem: FileSystem, where: Where, data: memoryview) -> None:
+        handle, link = await paths.begin_replacement(filesystem, where)
+        try:
+            await write_borrowed(self._adopt(handle), 0, data)
+            await filesystem.metadata.call(link)
+        finally:
+            filesystem.release(handle)
+
+
+async def _open(filesystem: FileSystem, where: Where, mode: str, confirm: bool) -> Handle:
+    if "r" not in mode:
+        return await paths.open_or_create(filesystem, where, "x" in mode, "w" in mode)
+    handle = await paths.open_existing(filesystem, where, writable="+" in mode)
+    if confirm and handle.file.round:  # Retention looks for readers the moment it runs.
+        await filesystem.confirm(handle)
+    return handle
+
+
+async def _duplicate(filesystem: FileSystem, handle: Handle) -> Handle:
+    return await filesystem.open(await filesystem.stat(handle.file.inode), writable=False)
+
+
+async def _read_into(filesystem: FileSystem, where: Where, offset: int, into: memoryview) -> int:
+    handle = await paths.open_existing(filesystem, where, writable=False)
+    try:
+        return await handle.read_into(offset, into)
+    finally:
+        await filesystem.close(handle)

@@ -1,0 +1,50 @@
+"""A volume, used without a mount."""
+
+from nvstore.api.catalog import Catalog, VolumeCatalog
+from nvstore.api.checkpoint import Checkpoint
+from nvstore.api.link import Link
+from nvstore.api.paths import AnyPath
+from nvstore.api.ranks import take_seat
+from nvstore.api.tree import Tree
+from nvstore.protocol.checkpoints import DEFAULT_ROUND_TIMEOUT_S
+from nvstore.protocol.volumes import GetVolume, VolumeInfo
+
+
+class Volume(Tree):
+    """Thread-safe, and usable after `fork` and through `pickle`."""
+
+    def __init__(self, link: Link, name: str) -> None:
+        super().__init__(link, name)
+        self.name = name
+        self.checkpoints: Catalog = VolumeCatalog(link, name)
+
+    def __repr__(self) -> str:
+        return f"<nvstore.Volume {self.name}>"
+
+    def info(self) -> VolumeInfo:
+        return self._call(GetVolume())
+
+    def checkpoint(
+        self,
+        path: AnyPath,
+        *,
+        rank: int | None = None,
+        world_size: int | None = None,
+        attempt: str | None = None,
+        timeout: float | str = DEFAULT_ROUND_TIMEOUT_S,
+        keep: int | None = 0,
+        keep_every: int | None = 0,
+        overwrite: bool = False,
+    ) -> Checkpoint:
+        """Return a context manager in which this rank writes its part of a checkpoint.
+
+        The rank, the world size and the attempt default from torch.distributed, torchrun, MPI or
+        Slurm. After publishing, all but the `keep` newest checkpoints of the parent directory are
+        removed, except pinned ones and every `keep_every`th.
+        """
+        seat = take_seat(rank, world_size, attempt, timeout, keep, keep_every, overwrite)
+        return Checkpoint(self._link, self.name, path, seat)
+
+    def latest_checkpoint(self, parent: AnyPath) -> str | None:
+        """Return the newest checkpoint's path, or None if there is none. An outage raises."""
+        return self.checkpoints.latest(parent)

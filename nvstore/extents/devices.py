@@ -1,0 +1,134 @@
+"""The client's picture of the devices, and its connections to their daemons."""
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol, TypeVar
+
+import trio
+
+from nvstore.base.address import STORAGE_PORT, Address
+from nvstore.base.buffers import Bytes
+from nvstore.base.errors import DeviceFailed, Error, IncompatibleVersion, Unreachable, WrongKey
+from nvstore.protocol.extents import DeviceId, Key, format_device_id
+from nvstore.protocol.nodes import Device, DeviceMap, DeviceState, GetDeviceMap, ReportDamage
+from nvstore.protocol.request import Request
+from nvstore.rpc.client import Channel, Endpoint
+
+R = TypeVar("R")
+
+_MAP_LIFE_S = 2.0
+_MAP_REST_S = 0.1
+_REQUEST_S = 30.0
+"""A device that takes longer over one extent is treated as dead, though its daemon answers."""
+_FIRST_SUSPICION_S = 1.0
+_LONGEST_SUSPICION_S = 60.0
+
+
+class Meta(Protocol):
+    io_timeout_s: float
+
+    async def call(self, request: Request[R]) -> R: ...
+
+
+@dataclass(frozen=True, slots=True)
+class _Suspicion:
+    until: float
+    length_s: float
+
+
+class Devices:
+    def __init__(self, endpoint: Endpoint, meta: Meta, nursery: trio.Nursery) -> None:
+        self.map = DeviceMap(())
+        self.by_id: dict[DeviceId, Device] = {}
+        self.io_timeout_s = meta.io_timeout_s
+        self.turn = endpoint.system.random_id() % (1 << 20)
+        """Counts extents from a random start, so that clients do not stripe in step."""
+        self._endpoint = endpoint
+        self._meta = meta
+        self._nursery = nursery
+        self._channels: dict[tuple[str, ...], Channel] = {}
+        self._suspects: dict[DeviceId, _Suspicion] = {}
+        self._reported: set[Key] = set()
+        self._fetched_at = float("-inf")
+        self._fetching = trio.Lock()
+        self._fetch_queued = False
+
+    async def refresh(self) -> None:
+        """Fetch the map, unless that has only just been done."""
+        async with self._fetching:
+            if trio.current_time() - self._fetched_at > _MAP_REST_S:
+                self.map = await self._meta.call(GetDeviceMap())
+                self.by_id = {device.id: device for device in self.map.devices}
+                self._fetched_at = trio.current_time()
+
+    async def prepare(self) -> None:
+        """Wait for the first map only: an old one still serves while a new one is fetched."""
+        if not self.by_id:
+            await self.refresh()
+        elif trio.current_time() - self._fetched_at > _MAP_LIFE_S and not self._fetch_queued:
+            self._fetch_queued = True
+            self._nursery.start_soon(self._refresh_quietly)
+
+    def is_trusted(self, device_id: DeviceId) -> bool:
+        device, suspicion = self.by_id.get(device_id), self._suspects.get(device_id)
+        if device is None or device.state != DeviceState.UP:
+            return False
+        return suspicion is None or suspicion.until < trio.current_time()
+
+    def describe(self, device_id: DeviceId) -> str:
+        device = self.by_id.get(device_id)
+        return f"device {format_device_id(device_id)}" + (f" on {device.node}" if device else "")
+
+    async def call(
+        self,
+        device_id: DeviceId,
+        request: Request[R],
+        payload: Sequence[Bytes] = (),
+        into: Sequence[memoryview] = (),
+    ) -> R:
+        """Raise Unreachable for whatever may pass, and DeviceFailed for what will not."""
+        device = self.by_id.get(device_id)
+        if device and device.state == DeviceState.FAILED:
+            raise DeviceFailed(f"{self.describe(device_id)} has failed: {device.problem}")
+        cause, started = "it is not in the device map", trio.current_time()
+        if device is not None:
+            cause = f"no answer within {_REQUEST_S:g} s"
+            try:
+                with trio.CancelScope(deadline=started + _REQUEST_S):
+                    reply = await self._channel(device).call(request, payload=payload, into=into)
+                    self._suspects.pop(device_id, None)
+                    return reply
+            except (Unreachable, DeviceFailed, WrongKey, IncompatibleVersion) as error:
+                cause = str(error)
+        self._suspect(device_id, trio.current_time() - started)
+        raise Unreachable(f"{self.describe(device_id)}: {cause}")
+
+    def report_damage(self, key: Key) -> None:
+        if key not in self._reported:
+            self._reported.add(key)
+            self._nursery.start_soon(self._report, key)
+
+    def _suspect(self, device_id: DeviceId, wasted_s: float) -> None:
+        """Avoid the device for a time that grows with what trying it has cost."""
+        earlier = self._suspects.get(device_id)
+        length_s = max(_FIRST_SUSPICION_S, 2 * wasted_s)
+        if earlier and wasted_s > _FIRST_SUSPICION_S:
+            length_s = min(max(length_s, 2 * earlier.length_s), _LONGEST_SUSPICION_S)
+        self._suspects[device_id] = _Suspicion(trio.current_time() + length_s, length_s)
+
+    def _channel(self, device: Device) -> Channel:
+        if device.addresses not in self._channels:
+            addresses = [Address.parse(text, STORAGE_PORT) for text in device.addresses]
+            self._channels[device.addresses] = Channel(self._endpoint, addresses, self._nursery)
+        return self._channels[device.addresses]
+
+    async def _refresh_quietly(self) -> None:
+        with contextlib.suppress(Error):
+            await self.refresh()
+        self._fetch_queued = False
+
+    async def _report(self, key: Key) -> None:
+        with contextlib.suppress(Error):
+            await self._meta.call(ReportDamage(key))
+        self._reported.discard(key)

@@ -1,0 +1,68 @@
+"""The writes to one file that will become one extent."""
+
+from dataclasses import dataclass, field
+
+import trio
+
+from nvstore.base.buffers import Bytes
+from nvstore.base.tasks import Promise
+from nvstore.base.units import KIB
+from nvstore.extents.keys import Reservation
+from nvstore.protocol.extents import Extent
+from nvstore.protocol.limits import EXTENT_BYTES, MAX_FILE_BYTES
+from nvstore.protocol.slices import APPEND, Slice
+
+GATHER_BYTES = 16 * KIB
+"""Smaller writes are copied together: one vector each would cost more than the copy."""
+
+_MAX_RUNS = 1024
+
+
+@dataclass(slots=True)
+class _Run:
+    offset: int
+    length: int
+
+
+@dataclass(slots=True, eq=False)
+class Batch:
+    opened_at: float
+    buffers: list[Bytes] = field(default_factory=list)
+    runs: list[_Run] = field(default_factory=list)
+    size_bytes: int = 0
+    low: int = MAX_FILE_BYTES
+    high: int = 0
+    """With `low`, bounds the bytes of the file that it can change."""
+    keys: Reservation | None = None
+    extent: Extent | None = None
+    scope: trio.CancelScope = field(default_factory=trio.CancelScope)
+    committed: Promise[None] = field(default_factory=Promise)
+
+    @property
+    def room_bytes(self) -> int:
+        return EXTENT_BYTES - self.size_bytes if len(self.runs) < _MAX_RUNS else 0
+
+    def add(self, offset: int, data: Bytes) -> None:
+        length = len(data)
+        if length >= GATHER_BYTES:
+            self.buffers.append(memoryview(data))
+        elif self.buffers and isinstance(self.buffers[-1], bytearray):
+            self.buffers[-1] += data
+        else:
+            self.buffers.append(bytearray(data))
+        last = self.runs[-1] if self.runs else None
+        if last and offset == (APPEND if last.offset == APPEND else last.offset + last.length):
+            last.length += length
+        else:
+            self.runs.append(_Run(offset, length))
+        self.size_bytes += length
+        self.low = min(self.low, offset)
+        self.high = MAX_FILE_BYTES if offset == APPEND else max(self.high, offset + length)
+
+    def slices(self) -> list[Slice]:
+        assert self.extent is not None
+        found, extent_offset = [], 0
+        for run in self.runs:
+            found.append(Slice(run.offset, run.length, self.extent.id, extent_offset))
+            extent_offset += run.length
+        return found

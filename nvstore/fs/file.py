@@ -1,0 +1,96 @@
+"""Open files. All handles of an inode share one reader and one writer."""
+
+import contextlib
+import logging
+from collections.abc import Callable
+
+from nvstore.base.buffers import Bytes
+from nvstore.base.errors import Error
+from nvstore.fs.readahead import Readahead, ReadBuffers
+from nvstore.fs.reader import Reader
+from nvstore.fs.writer import WriteBuffers, Writer
+from nvstore.protocol.files import Attr
+
+log = logging.getLogger(__name__)
+
+_ATTR_LIFE_S = 1.0
+"""Without recalls, an open file looks this often for what others have written."""
+
+
+class OpenFile:
+    def __init__(
+        self,
+        attr: Attr,
+        reads: ReadBuffers,
+        writes: WriteBuffers,
+        on_loss: Callable[["OpenFile", Error], None],
+    ) -> None:
+        self.inode = attr.inode
+        self.round = attr.round
+        self.handles: set[Handle] = set()
+        self.reader = Reader(writes.metadata, writes.devices)
+        self.readahead = Readahead(self.reader, reads)
+        self.writer = Writer(attr.inode, writes, self.reader.follow, self._note_loss)
+        self._metadata = writes.metadata
+        self._on_loss = on_loss
+
+    async def settle(self) -> None:
+        """Commit what is pending. A loss is for the handles that were open to report."""
+        with contextlib.suppress(Error):
+            await self.writer.drain()
+
+    async def attr_for_reading(self, start: int, end: int) -> Attr:
+        if self.writer.touches(start, end):
+            await self.settle()
+        attr = await self._metadata.attr(self.inode, _ATTR_LIFE_S)
+        if end > attr.size and self.writer.dirty:
+            await self.settle()
+            attr = await self._metadata.attr(self.inode, _ATTR_LIFE_S)
+        return attr
+
+    def _note_loss(self, error: Error) -> None:
+        log.info("writes to inode %d were dropped: %s", self.inode, error)
+        for handle in self.handles:
+            handle.loss = handle.loss or error
+        self._on_loss(self, error)
+
+
+class Handle:
+    """After acknowledged bytes are dropped, every write and sync on it fails, for good."""
+
+    def __init__(self, file: OpenFile, writable: bool) -> None:
+        self.file = file
+        self.writable = writable
+        self.loss: Error | None = None
+        self.on_write: Callable[[int], None] | None = None
+        file.handles.add(self)
+
+    async def read(self, offset: int, size: int) -> Bytes:
+        """Read up to a window's worth, valid until the caller's next checkpoint."""
+        attr = await self.file.attr_for_reading(offset, offset + size)
+        self._check_own_writes()
+        return await self.file.readahead.read(attr, offset, size)
+
+    async def read_into(self, offset: int, into: memoryview) -> int:
+        attr = await self.file.attr_for_reading(offset, offset + len(into))
+        self._check_own_writes()
+        return await self.file.reader.read_into(attr, offset, into)
+
+    async def write(self, offset: int, data: Bytes) -> None:
+        """`data` must not change until the next `sync` returns."""
+        self.check()
+        await self.file.writer.write(offset, data)
+        if self.on_write is not None:
+            self.on_write(len(data))
+
+    async def sync(self) -> None:
+        await self.file.settle()
+        self.check()
+
+    def check(self) -> None:
+        if self.loss is not None:
+            raise self.loss.again()
+
+    def _check_own_writes(self) -> None:
+        if self.writable:  # It must not read old bytes where it was told that new ones are.
+            self.check()

@@ -1,0 +1,197 @@
+"""A volume as the mount and the library use it."""
+
+import contextlib
+from collections.abc import AsyncIterator
+from typing import TypeVar
+
+import trio
+
+from nvstore.base.buffers import Budget
+from nvstore.base.errors import ReadOnly
+from nvstore.extents.devices import Devices
+from nvstore.fs.file import Handle, OpenFile
+from nvstore.fs.lease import Lease, cut_off
+from nvstore.fs.locks import Locks
+from nvstore.fs.metadata import Metadata
+from nvstore.fs.readahead import ReadBuffers
+from nvstore.fs.rounds import Rounds
+from nvstore.fs.settings import Settings
+from nvstore.fs.writer import WriteBuffers
+from nvstore.protocol.files import Attr, CheckWritable, Create, Facts, GetAttr, Rename
+from nvstore.protocol.limits import check_label
+from nvstore.protocol.request import Request
+from nvstore.rpc.client import Endpoint
+
+R = TypeVar("R")
+
+_TICK_S = 0.2
+
+
+def split_volume(spelled: str) -> tuple[str, str]:
+    """Split `VOLUME[@SNAPSHOT]`."""
+    volume, at, snapshot = spelled.partition("@")
+    return check_label("volume", volume), check_label("snapshot", snapshot) if at else ""
+
+
+@contextlib.asynccontextmanager
+async def open_filesystem(
+    endpoint: Endpoint, volume: str, settings: Settings
+) -> AsyncIterator["FileSystem"]:
+    """On the way out, commit what is pending and end the lease. No volume: only administer."""
+    name, snapshot = split_volume(volume) if volume else ("", "")
+    failure: Exception | None = None
+    async with trio.open_nursery() as nursery:
+        try:
+            lease = Lease(endpoint, settings, nursery)
+            filesystem = FileSystem(endpoint, lease, settings, bool(snapshot), nursery)
+            await lease.open(name, snapshot)
+            try:
+                yield filesystem
+                await filesystem.settle_all()
+            finally:
+                with trio.CancelScope(shield=True):
+                    await lease.close()
+        except Exception as error:  # Raised outside the nursery, so that it is not in a group.
+            failure = error
+        nursery.cancel_scope.cancel()
+    if failure is not None:
+        raise failure
+
+
+class FileSystem:
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        lease: Lease,
+        settings: Settings,
+        frozen: bool,
+        nursery: trio.Nursery,
+    ) -> None:
+        self.lease = lease
+        self.frozen = frozen
+        self.nursery = nursery
+        self.metadata = Metadata(lease, bool(settings.mount), frozen)
+        self.devices = Devices(endpoint, lease, nursery)
+        self.files: dict[int, OpenFile] = {}
+        self.locks = Locks(lease)
+        self.rounds = Rounds(self.metadata, lease, self.files, endpoint.system, nursery)
+        half_bytes = settings.buffer_bytes // 2
+        self._reads = ReadBuffers(half_bytes, nursery)
+        self._writes = WriteBuffers(lease, self.metadata, self.devices, Budget(half_bytes), nursery)
+        lease.on_ended = self._lease_ended
+        nursery.start_soon(self._tick)
+
+    def is_dirty(self, inode: int) -> bool:
+        file = self.files.get(inode)
+        return file is not None and file.writer.dirty
+
+    async def settle(self, inode: int) -> None:
+        if self.is_dirty(inode):
+            await self.files[inode].settle()
+
+    async def settle_all(self) -> None:
+        files = list(self.files.values())
+        for file in files:
+            file.writer.seal()
+        for file in files:
+            await file.settle()
+
+    async def stat(self, inode: int) -> Attr:
+        """Pending writes are committed first, so that the size and the times are final."""
+        await self.settle(inode)
+        return await self.metadata.attr(inode)
+
+    async def with_own_writes(self, attr: Attr) -> Attr:
+        return await self.stat(attr.inode) if self.is_dirty(attr.inode) else attr
+
+    async def after_writes(self, request: Request[R], *inodes: int) -> R:
+        """Make a request that must come after what has been written to these inodes."""
+        for inode in inodes:
+            await self.settle(inode)
+        return await self.metadata.call(request)
+
+    async def rename(self, request: Rename) -> Facts:
+        """The data of a file is durable before its new name is."""
+        if any(file.writer.dirty for file in self.files.values()):
+            moved = await self.metadata.lookup(request.parent, request.name)
+            if request.exchange or (moved and moved.is_directory):
+                await self.settle_all()
+            elif moved and self.is_dirty(moved.inode):
+                await self.files[moved.inode].writer.drain()
+        facts = await self.metadata.call(request)
+        for attr in facts.attrs:
+            if file := self.files.get(attr.inode):
+                file.round = attr.round
+        return facts
+
+    async def create(self, request: Create) -> tuple[Attr, Handle]:
+        attr = (await self.metadata.call(request)).attrs[0]
+        return attr, self._add_handle(attr, writable=True, reported=not request.name)
+
+    async def open(self, attr: Attr, writable: bool) -> Handle:
+        if writable and self.frozen:
+            raise ReadOnly("a snapshot is read-only")
+        if writable and attr.round:
+            await self.metadata.call(CheckWritable(attr.inode))
+        racing_removal = not attr.links and attr.inode not in self.files
+        handle = self._add_handle(attr, writable)
+        if racing_removal:
+            await self.confirm(handle)
+        return handle
+
+    async def confirm(self, handle: Handle) -> None:
+        """Return once the server knows that the file is open, and it still exists."""
+        try:
+            await self.lease.report()
+            await self.metadata.call(GetAttr(handle.file.inode))
+        except BaseException:
+            self.release(handle)
+            raise
+
+    async def close(self, handle: Handle) -> None:
+        """Release a handle. A checkpoint's reader says so at once, as retention waits for it."""
+        self.release(handle)
+        file = handle.file
+        if file.round and not handle.writable and self.lease.holds.is_reported(file.inode):
+            await self.lease.report()
+
+    def release(self, handle: Handle) -> None:
+        """Close without syncing. What is pending is still committed, and held until it is."""
+        file = handle.file
+        file.handles.discard(handle)
+        if file.writer.dirty:
+            self.nursery.start_soon(self._release_when_settled, file)
+        else:
+            self._release(file)
+
+    def _add_handle(self, attr: Attr, writable: bool, reported: bool = False) -> Handle:
+        file = self.files.get(attr.inode)
+        if file is None:
+            file = OpenFile(attr, self._reads, self._writes, self.rounds.note_loss)
+            self.files[attr.inode] = file
+        self.lease.holds.add(attr, reported)
+        return Handle(file, writable)
+
+    async def _release_when_settled(self, file: OpenFile) -> None:
+        await file.settle()
+        self._release(file)
+
+    def _release(self, file: OpenFile) -> None:
+        self.lease.holds.remove(file.inode)
+        if not file.handles and not file.writer.dirty and self.files.get(file.inode) is file:
+            file.readahead.drop_idle(float("inf"))
+            del self.files[file.inode]
+
+    def _lease_ended(self) -> None:
+        """Others may have taken this client's locks since, so its handles must write no more."""
+        self.metadata.cache.clear()
+        locked = self.locks.forget_all()
+        for file in self.files.values():
+            if file.writer.dirty or file.inode in locked:
+                file.writer.lose(cut_off())
+
+    async def _tick(self) -> None:
+        while True:
+            await trio.sleep(_TICK_S)
+            self._writes.seal_old()
+            self._reads.drop_idle()

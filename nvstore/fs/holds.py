@@ -1,0 +1,79 @@
+"""The inodes that this client has open, and what the server has yet to be told of them.
+
+Opening costs no request: the server hears within the renewal interval, or when it recalls the
+inode, and it frees nothing sooner.
+"""
+
+import contextlib
+import itertools
+from collections import Counter
+from collections.abc import Iterator
+
+from nvstore.protocol.files import Attr
+from nvstore.protocol.leases import Renewed
+
+_PER_REPORT = 8192
+
+
+class Holds:
+    def __init__(self) -> None:
+        self._counts: Counter[int] = Counter()
+        self._rounds: dict[int, int] = {}
+        self._reported: set[int] = set()
+        self._differing: dict[int, None] = {}
+        self._in_flight: dict[int, int] = {}
+        self.backlog = False
+
+    def add(self, attr: Attr, reported: bool = False) -> None:
+        self._counts[attr.inode] += 1
+        self._rounds[attr.inode] = attr.round
+        if reported:
+            self._reported.add(attr.inode)
+        self._compare(attr.inode)
+
+    def remove(self, inode: int) -> None:
+        self._counts[inode] -= 1
+        if not self._counts[inode]:
+            del self._counts[inode]
+        self._compare(inode)
+
+    def is_reported(self, inode: int) -> bool:
+        return inode in self._reported
+
+    def forget_reports(self) -> None:
+        stale, self._reported = self._reported, set()
+        for inode in stale:
+            self._compare(inode)
+
+    def unreported_among(self, renewed: Renewed) -> bool:
+        changed = self._in_flight | {inode: self._rounds[inode] for inode in self._differing}
+        if renewed.everything or not changed:
+            return bool(changed)
+        return not set(renewed.recalled).isdisjoint([*changed, *changed.values()])
+
+    @contextlib.contextmanager
+    def changes(self) -> Iterator[tuple[tuple[int, ...], tuple[int, ...]]]:
+        """Yield the inodes opened and closed. They count as reported unless the body raises."""
+        batch = list(itertools.islice(self._differing, _PER_REPORT))
+        self.backlog = len(self._differing) > len(batch)
+        opened = tuple(inode for inode in batch if inode in self._counts)
+        closed = tuple(inode for inode in batch if inode not in self._counts)
+        self._in_flight = {inode: self._rounds[inode] for inode in batch}
+        reported = self._reported
+        try:
+            yield opened, closed
+            reported.update(opened)
+            reported.difference_update(closed)
+        finally:
+            in_flight, self._in_flight = self._in_flight, {}
+            for inode, round_id in in_flight.items():
+                self._rounds.setdefault(inode, round_id)
+                self._compare(inode)
+
+    def _compare(self, inode: int) -> None:
+        if (inode in self._counts) != (inode in self._reported):
+            self._differing[inode] = None
+            return
+        self._differing.pop(inode, None)
+        if inode not in self._counts:
+            self._rounds.pop(inode, None)

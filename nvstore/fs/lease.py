@@ -1,0 +1,191 @@
+"""The client's lease: requests that happen once, through outages, and the right to cache."""
+
+import contextlib
+import itertools
+import os
+import socket
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TypeVar
+
+import trio
+
+from nvstore.base.errors import Error, LeaseEnded, TryAgain, Unavailable, Unreachable
+from nvstore.base.units import format_duration
+from nvstore.base.version import VERSION
+from nvstore.extents.keys import KeyRange
+from nvstore.fs.holds import Holds
+from nvstore.fs.settings import Settings
+from nvstore.protocol.frames import Origin
+from nvstore.protocol.leases import CloseLease, Granted, OpenLease, Renew, Renewed, UpdateLease
+from nvstore.protocol.limits import CACHE_RIGHT_S, RENEW_INTERVAL_S
+from nvstore.protocol.request import Effect, Request
+from nvstore.rpc.client import Channel, Endpoint
+from nvstore.rpc.patience import persist
+
+R = TypeVar("R")
+
+_SERVER = "the metadata server"
+_RETRY_S = 0.1
+_CLOSE_S = 2.0
+
+
+def cut_off() -> LeaseEnded:
+    return LeaseEnded("the client was cut off for so long that its lease ended")
+
+
+class Lease:
+    """If the server ends the lease, `on_ended` is called and a new one takes its place."""
+
+    def __init__(self, endpoint: Endpoint, settings: Settings, nursery: trio.Nursery) -> None:
+        self.io_timeout_s = settings.io_timeout_s
+        self.holds = Holds()
+        self.cache_until = float("-inf")
+        self.on_recall: Callable[[Renewed], None] = lambda _: None
+        self.on_ended: Callable[[], None] = lambda: None
+        self.granted: Granted
+        self.keys: KeyRange
+        self._settings = settings
+        self._nursery = nursery
+        self._channel = Channel(endpoint, endpoint.cluster.meta, nursery)
+        self._sequences = itertools.count(1)
+        self._unanswered: dict[int, None] = {}
+        self._replacing = trio.Lock()
+        self._reporting = trio.Lock()
+        self._ended = self._closed = False
+        self._heard_at = trio.current_time()
+        self._reported_keys = 0
+
+    async def open(self, volume: str = "", snapshot: str = "") -> None:
+        self._terms = OpenLease(
+            volume,
+            snapshot,
+            socket.gethostname(),
+            os.getpid(),
+            VERSION,
+            self.io_timeout_s,
+            caches=bool(self._settings.mount),
+            mount=self._settings.mount,
+        )
+        await self._acquire(self._settings.connect_timeout_s)
+        self._terms = replace(self._terms, volume_id=self.granted.volume)
+        self._nursery.start_soon(self._keep_renewing)
+        self._nursery.start_soon(self._keep_reporting)
+
+    async def close(self) -> None:
+        """A lease that cannot be closed now ends by itself later."""
+        self._closed = True
+        with trio.move_on_after(_CLOSE_S), contextlib.suppress(Error):
+            await self._channel.call(CloseLease(), Origin(self.granted.lease))
+
+    async def call(self, request: Request[R], only_under: int = 0) -> R:
+        """Return the reply or raise the server's error, waiting out outages.
+
+        A request that makes sense under one lease alone names it in `only_under`.
+        """
+        once = request.EFFECT is Effect.ONCE
+        sequence = next(self._sequences) if once else 0
+        sent_under: list[int] = []
+
+        async def attempt() -> R:
+            if self._ended:
+                await self._replace()
+            lease = self.granted.lease
+            if only_under not in (0, lease):
+                raise cut_off()
+            if once and sent_under and sent_under[0] != lease:
+                raise LeaseEnded("the client's lease ended, and the change may not have been made")
+            sent_under.append(lease)
+            origin = Origin(lease, sequence, next(iter(self._unanswered), 0))
+            try:
+                return await self._channel.call(request, origin)
+            except LeaseEnded:
+                self._note_end(lease)
+                sent_under.pop()
+                raise TryAgain("the client's lease has ended") from None
+
+        if once:
+            self._unanswered[sequence] = None
+        try:
+            return await persist(attempt, self.io_timeout_s, _SERVER)
+        finally:
+            self._unanswered.pop(sequence, None)
+
+    async def wait(self, request: Request[R]) -> R:
+        """Make a request that the server may hold for any time, so long as it stays alive."""
+        while True:
+            lease = self.granted.lease
+            try:
+                return await self._channel.call(request, Origin(lease))
+            except (Unreachable, TryAgain, LeaseEnded) as error:
+                if trio.current_time() - self._heard_at > self.io_timeout_s + 5:
+                    silence = format_duration(self.io_timeout_s)
+                    raise Unavailable(f"{_SERVER} was unavailable for {silence}: {error}") from None
+            await trio.sleep(_RETRY_S)
+
+    async def report(self) -> None:
+        """Tell the server which files are open and which keys are closed, if that has changed."""
+        async with self._reporting:
+            while True:
+                keys, closed_below = self.keys, self.keys.closed_below
+                with self.holds.changes() as (opened, closed):
+                    if not opened and not closed and closed_below == self._reported_keys:
+                        return
+                    # Sent under a later lease, this would close that lease's keys.
+                    await self.call(
+                        UpdateLease(opened, closed, closed_below), only_under=keys.lease
+                    )
+                if keys is self.keys:
+                    self._reported_keys = closed_below
+                if not self.holds.backlog:
+                    return
+
+    async def _acquire(self, timeout_s: float) -> None:
+        self.granted = await persist(lambda: self._channel.call(self._terms), timeout_s, _SERVER)
+        self.keys, self._reported_keys = KeyRange(self.granted.lease), 0
+        self._heard_at = trio.current_time()
+        self._ended = False
+
+    def _note_end(self, lease: int) -> None:
+        if lease == self.granted.lease and not self._ended:
+            self._ended, self.cache_until = True, float("-inf")
+            self.holds.forget_reports()
+            self.on_ended()
+
+    async def _replace(self) -> None:
+        async with self._replacing:
+            if self._closed:
+                raise LeaseEnded("the connection to the cluster has been closed")
+            if self._ended:
+                await self._acquire(self.io_timeout_s)
+
+    async def _keep_renewing(self) -> None:
+        acknowledged = 0
+        while not self._closed:
+            lease, sent_at = self.granted.lease, trio.current_time()
+            try:
+                if self._ended:
+                    await self._replace()
+                    acknowledged = 0
+                    continue
+                renewed = await self._channel.call(Renew(acknowledged), Origin(lease))
+                self._heard_at = trio.current_time()
+                if lease != self.granted.lease or self._ended:
+                    acknowledged = 0
+                    continue
+                self.on_recall(renewed)
+                self.cache_until = sent_at + CACHE_RIGHT_S
+                if self.holds.unreported_among(renewed):
+                    await self.report()  # The acknowledgement lets the server free these.
+                acknowledged = renewed.stamp
+            except LeaseEnded:
+                self._note_end(lease)
+                await trio.lowlevel.checkpoint()
+            except Error:
+                await trio.sleep(_RETRY_S * 2)
+
+    async def _keep_reporting(self) -> None:
+        while not self._closed:
+            await trio.sleep(RENEW_INTERVAL_S)
+            with contextlib.suppress(Error):
+                await self.report()

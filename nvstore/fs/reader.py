@@ -1,0 +1,121 @@
+"""Reading the committed bytes of one file into the caller's memory."""
+
+import trio
+
+from nvstore.base.errors import CopyMissing, Corrupt
+from nvstore.base.tasks import for_each
+from nvstore.extents.devices import Devices
+from nvstore.extents.get import fetch
+from nvstore.fs.metadata import Metadata
+from nvstore.fs.slice_map import SliceMap
+from nvstore.protocol.extents import Extent
+from nvstore.protocol.files import Attr, Committed, FileMap, GetMap
+from nvstore.protocol.limits import WINDOW_BYTES
+from nvstore.protocol.slices import Slice, window_start, windows
+
+_MAP_AHEAD_BYTES = 256 * WINDOW_BYTES
+_WINDOWS_AT_ONCE = 8
+_SLICES_AT_ONCE = 32
+_ZEROS = memoryview(bytes(WINDOW_BYTES))
+
+_Located = list[tuple[Slice, Extent]]
+
+
+class Reader:
+    def __init__(self, metadata: Metadata, devices: Devices) -> None:
+        self._metadata = metadata
+        self._devices = devices
+        self._map = SliceMap(0)
+        self._size = 0
+        self._mapping = trio.Lock()
+
+    async def read_into(self, attr: Attr, offset: int, into: memoryview) -> int:
+        """Return the count. Up to a window's worth comes from one version, `attr`'s or a newer."""
+        end = min(offset + len(into), attr.size)
+        if end - offset <= WINDOW_BYTES:
+            return await self._read(attr, offset, into[: end - offset]) if end > offset else 0
+        reached = [end]
+
+        async def read_window(window: int) -> None:
+            start, stop = max(window, offset), min(window + WINDOW_BYTES, end)
+            count = await self._read(attr, start, into[start - offset : stop - offset])
+            if start + count < stop:
+                reached.append(start + count)
+
+        await for_each(read_window, windows(offset, end), _WINDOWS_AT_ONCE)
+        return min(reached) - offset
+
+    def follow(self, committed: Committed, extents: list[Extent]) -> None:
+        """Keep the map through this client's own commit, if nobody else's came between."""
+        if self._map.version == committed.previous_version:
+            attr = committed.facts.attrs[0]
+            self._map.apply(committed.slices, extents)
+            self._map.version, self._size = attr.data_version, attr.size
+
+    async def _read(self, attr: Attr, start: int, into: memoryview) -> int:
+        end = start + len(into)
+        located = self._find(attr, start, end)
+        if located is None:
+            async with self._mapping:
+                located = self._find(attr, start, end)
+                if located is None:
+                    located = await self._ask(attr, start, end)
+        while True:
+            count = max(0, min(end, self._size) - start)
+            try:
+                await self._fill(located, start, into[:count])
+                return count
+            except CopyMissing as error:  # The file changed, or its copies were moved.
+                async with self._mapping:
+                    stale, located = located, await self._ask(attr, start, end)
+                if located == stale:
+                    raise Corrupt(f"no copy of the data is left: {error}") from None
+
+    def _find(self, attr: Attr, start: int, end: int) -> _Located | None:
+        if self._map.version != attr.data_version:
+            small = self._metadata.cache.small_map(attr)
+            if small is None and attr.stored_bytes:
+                return None
+            self._map, self._size = SliceMap(attr.data_version), attr.size
+            if small is not None:
+                self._map.load(small.start, small.end, small.slices, small.extents)
+        found = self._map.find(start, end) if attr.stored_bytes else []
+        return None if found is None else [(one, self._map.extents[one.extent]) for one in found]
+
+    async def _ask(self, attr: Attr, start: int, end: int) -> _Located:
+        first, needed = window_start(start), windows(start, end)[-1] + WINDOW_BYTES
+        wanted = max(needed, min(first + _MAP_AHEAD_BYTES, window_start(attr.size) + WINDOW_BYTES))
+        parts: list[FileMap] = []
+        while not parts or parts[-1].end < needed:
+            facts = await self._metadata.call(
+                GetMap(attr.inode, parts[-1].end if parts else first, needed if parts else wanted)
+            )
+            parts.append(facts.maps[0])
+        slices = [piece.within(p.start, p.end) for p in parts for piece in p.slices]
+        extents = {extent.id: extent for part in parts for extent in part.extents}
+        version, self._size = parts[-1].data_version, facts.attrs[0].size
+        if self._map.version != version:
+            self._map = SliceMap(version)
+        if parts[0].data_version == version:
+            self._map.load(first, parts[-1].end, slices, extents.values())
+        return [
+            (piece.within(start, end), extents[piece.extent])
+            for piece in slices
+            if piece.offset < end and piece.end > start
+        ]
+
+    async def _fill(self, located: _Located, start: int, into: memoryview) -> None:
+        position = 0
+        for piece, _ in located:
+            if (hole := piece.offset - start - position) > 0:
+                into[position : position + hole] = _ZEROS[:hole]
+            position = piece.end - start
+        if position < len(into):
+            into[position:] = _ZEROS[: len(into) - position]
+
+        async def read_slice(found: tuple[Slice, Extent]) -> None:
+            piece, extent = found
+            if part := into[piece.offset - start : piece.end - start]:
+                await fetch(self._devices, extent, piece.extent_offset, part)
+
+        await for_each(read_slice, located, min(len(located), _SLICES_AT_ONCE))

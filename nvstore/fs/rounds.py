@@ -1,0 +1,168 @@
+"""This client's ranks in checkpoint rounds. They share joins, votes and one wait for the end."""
+
+import contextlib
+from dataclasses import dataclass, field
+
+import trio
+
+from nvstore.base.errors import CheckpointAborted, Error, Unavailable
+from nvstore.base.system import System
+from nvstore.base.tasks import Promise
+from nvstore.base.text import quoted
+from nvstore.fs.file import OpenFile
+from nvstore.fs.gather import Gatherer
+from nvstore.fs.lease import Lease
+from nvstore.fs.metadata import Metadata
+from nvstore.protocol.checkpoints import (
+    Abort,
+    Ballot,
+    Join,
+    Member,
+    Outcome,
+    RoundState,
+    Terms,
+    Vote,
+    Watch,
+)
+from nvstore.protocol.files import MakeDirectories
+from nvstore.protocol.request import Done
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    """Where a round publishes: at `name`, in `directory` below the inode `start`."""
+
+    start: int
+    directory: bytes
+    name: bytes
+    terms: Terms
+    mode: int
+    uid: int
+    gid: int
+
+
+@dataclass(slots=True, eq=False)
+class Round:
+    id: int
+    outcome: Promise[Outcome] = field(default_factory=Promise)
+    loss: Error | None = None
+    """Set if bytes written here for this round were dropped."""
+    watching: trio.CancelScope = field(default_factory=trio.CancelScope)
+    aborting: bool = False
+
+
+@dataclass(slots=True, eq=False)
+class Rank:
+    round: Round
+    number: int
+    written_bytes: int = 0
+
+    def count(self, size_bytes: int) -> None:
+        self.written_bytes += size_bytes
+
+
+def require_not_aborted(outcome: Outcome, name: bytes) -> None:
+    if outcome.state == RoundState.ABORTED:
+        message = f"checkpoint {quoted(name)} was aborted: {outcome.reason}"
+        raise CheckpointAborted(message, ranks=outcome.at_fault)
+
+
+class Rounds:
+    def __init__(
+        self,
+        metadata: Metadata,
+        lease: Lease,
+        files: dict[int, OpenFile],
+        system: System,
+        nursery: trio.Nursery,
+    ) -> None:
+        self._metadata = metadata
+        self._lease = lease
+        self._files = files
+        self._system = system
+        self._nursery = nursery
+        self._open: dict[int, Round] = {}
+        self._joins = Gatherer(self._send_joins, nursery)
+        self._votes = Gatherer(self._send_votes, nursery)
+
+    async def join(self, target: Target, number: int) -> Rank:
+        joining = self._joins.submit(target, number, Member(number, self._system.random_id()))
+        try:
+            return Rank(await joining.get(), number)
+        except trio.Cancelled:
+            self._nursery.start_soon(self._abandon, joining, number)
+            raise
+
+    async def vote(self, rank: Rank) -> Outcome:
+        """Make the round's files durable, vote, and wait for the round to end."""
+        current = rank.round
+        dirty = [f for f in self._files.values() if f.round == current.id and f.writer.dirty]
+        for file in dirty:
+            file.writer.seal()
+        for file in dirty:
+            await file.settle()
+        if current.loss is not None:
+            self.abort(rank, f"could not store its files: {current.loss}")
+        elif not current.outcome.settled:
+            ballot = Ballot(rank.number, rank.written_bytes)
+            try:
+                await self._votes.submit(current.id, rank.number, ballot).get()
+            except Error as error:
+                self.abort(rank, f"could not vote: {error}")
+        return await current.outcome.get()
+
+    def abort(self, rank: Rank, reason: str) -> None:
+        """Begin to abort the round, unless it has ended. Its `outcome` tells how it did."""
+        current = rank.round
+        if not current.outcome.settled and not current.aborting:
+            current.aborting = True
+            current.watching.cancel()  # A new Watch would tell a restarted server that all live.
+            self._nursery.start_soon(
+                self._send_abort, current, Abort(current.id, rank.number, reason)
+            )
+
+    def note_loss(self, file: OpenFile, error: Error) -> None:
+        if current := self._open.get(file.round):
+            current.loss = current.loss or error
+
+    async def _send_joins(self, target: Target, members: tuple[Member, ...]) -> Round:
+        parent, owner = target.start, (target.mode, target.uid, target.gid)
+        if target.directory:
+            made = await self._metadata.call(MakeDirectories(target.directory, *owner, parent))
+            parent = made.attrs[0].inode
+        outcome = await self._lease.call(Join(parent, target.name, target.terms, members, *owner))
+        require_not_aborted(outcome, target.name)
+        if outcome.round not in self._open:
+            self._open[outcome.round] = Round(outcome.round)
+            self._nursery.start_soon(self._watch, self._open[outcome.round], outcome)
+        return self._open[outcome.round]
+
+    async def _send_votes(self, round_id: int, ballots: tuple[Ballot, ...]) -> Done:
+        return await self._lease.call(Vote(round_id, ballots))
+
+    async def _watch(self, current: Round, outcome: Outcome) -> None:
+        with current.watching:
+            try:
+                while outcome.state == RoundState.OPEN:
+                    outcome = await self._lease.wait(Watch(current.id, outcome.all_joined))
+                self._end(current, outcome)
+            except Error as error:
+                self._end(current, error)
+
+    async def _send_abort(self, current: Round, request: Abort) -> None:
+        try:
+            self._end(current, await self._lease.call(request))
+        except Error as error:
+            self._end(current, error)
+
+    async def _abandon(self, joining: Promise[Round], number: int) -> None:
+        with contextlib.suppress(Error):
+            self.abort(Rank(await joining.get(), number), "was interrupted")
+
+    def _end(self, current: Round, result: Outcome | Error) -> None:
+        if self._open.get(current.id) is current:
+            del self._open[current.id]
+        if isinstance(result, Outcome):
+            current.outcome.resolve(result)
+        else:
+            current.outcome.reject(Unavailable(f"the checkpoint's outcome is unknown: {result}"))

@@ -1,0 +1,69 @@
+"""The part of one version of a file's map that the client knows, held by window."""
+
+import bisect
+import operator
+from collections.abc import Iterable
+
+from nvstore.protocol.extents import Extent, ExtentId
+from nvstore.protocol.limits import WINDOW_BYTES
+from nvstore.protocol.slices import Slice, window_start, windows
+
+_MAX_WEIGHT = 1 << 15
+"""Windows, slices and extents together. Past this the map starts afresh."""
+
+_start_of = operator.attrgetter("offset")
+_end_of = operator.attrgetter("end")
+
+
+class SliceMap:
+    def __init__(self, version: int) -> None:
+        self.version = version
+        self.extents: dict[ExtentId, Extent] = {}
+        self._windows: dict[int, list[Slice]] = {}
+        self._weight = 0
+
+    def load(
+        self, start: int, end: int, slices: Iterable[Slice], extents: Iterable[Extent]
+    ) -> None:
+        """Take in every slice of the whole windows from `start` up to `end`."""
+        self._make_room()
+        loaded: dict[int, list[Slice]] = {window: [] for window in windows(start, end)}
+        for piece in slices:
+            loaded[window_start(piece.offset)].append(piece)
+        self._windows.update(loaded)
+        self.extents.update((extent.id, extent) for extent in extents)
+        self._weight += sum(1 + 2 * len(window) for window in loaded.values())
+
+    def apply(self, slices: Iterable[Slice], extents: Iterable[Extent]) -> None:
+        """Follow a commit, as the server did, in the windows that are known."""
+        self._make_room()
+        offered = {extent.id: extent for extent in extents}
+        for piece in (part for whole in slices for part in whole.by_window()):
+            window = self._windows.get(window_start(piece.offset))
+            if window is None:
+                continue
+            low, high = _span(window, piece.offset, piece.end)
+            kept = [p for old in window[low:high] for p in old.outside(piece.offset, piece.end)]
+            window[low:high] = sorted([*kept, piece], key=_start_of)
+            self.extents[piece.extent] = offered[piece.extent]
+            self._weight += 2
+
+    def find(self, start: int, end: int) -> list[Slice] | None:
+        """Return the slices of a range, cut to it, or None unless all its windows are known."""
+        found: list[Slice] = []
+        for offset in range(window_start(start), end, WINDOW_BYTES):
+            window = self._windows.get(offset)
+            if window is None:
+                return None
+            low, high = _span(window, start, end)
+            found += [piece.within(start, end) for piece in window[low:high]]
+        return found
+
+    def _make_room(self) -> None:
+        if self._weight > _MAX_WEIGHT:
+            self._windows, self.extents, self._weight = {}, {}, 0
+
+
+def _span(window: list[Slice], start: int, end: int) -> tuple[int, int]:
+    low = bisect.bisect_right(window, start, key=_end_of)
+    return low, bisect.bisect_left(window, end, low, key=_start_of)

@@ -1,0 +1,211 @@
+"""Writing one file: batches are stored side by side, and committed in order.
+
+Once a batch is lost, so is every later one: committing them would leave a hole where
+acknowledged bytes should be.
+"""
+
+import itertools
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import trio
+
+from nvstore.base.buffers import Budget, Bytes
+from nvstore.base.errors import Error, FileTooLarge, Misplaced
+from nvstore.base.units import MIB, format_size
+from nvstore.extents.devices import Devices
+from nvstore.extents.put import store
+from nvstore.fs.batch import Batch
+from nvstore.fs.lease import Lease
+from nvstore.fs.metadata import Metadata
+from nvstore.protocol.extents import Extent, split_key
+from nvstore.protocol.files import Commit, Committed
+from nvstore.protocol.limits import EXTENT_BYTES, MAX_FILE_BYTES, WINDOW_BYTES
+from nvstore.protocol.slices import APPEND
+
+ATOMIC_BYTES = MIB
+"""A write up to this size goes into one commit, so no reader sees half of it."""
+
+_LINGER_S = 0.4
+_SLICES_PER_COMMIT = 2048
+_PLACEMENT_TRIES = 5
+
+
+@dataclass(slots=True)
+class WriteBuffers:
+    """What all of a client's writers share."""
+
+    lease: Lease
+    metadata: Metadata
+    devices: Devices
+    budget: Budget
+    nursery: trio.Nursery
+    filling: dict["Writer", Batch] = field(default_factory=dict)
+
+    async def make_room(self, size_bytes: int) -> None:
+        """Wait for memory, first sending the largest batches if those still filling hog it."""
+        waiting_bytes = sum(batch.size_bytes for batch in self.filling.values())
+        for writer in sorted(self.filling, key=lambda writer: -self.filling[writer].size_bytes):
+            if waiting_bytes <= self.budget.total_bytes // 2:
+                break
+            waiting_bytes -= self.filling[writer].size_bytes
+            writer.seal()
+        await self.budget.take(size_bytes)
+
+    def seal_old(self) -> None:
+        """Other nodes see a write within two seconds, though nobody syncs it."""
+        limit = trio.current_time() - _LINGER_S
+        for writer in [w for w, batch in self.filling.items() if batch.opened_at < limit]:
+            writer.seal()
+
+
+class Writer:
+    def __init__(
+        self,
+        inode: int,
+        shared: WriteBuffers,
+        on_commit: Callable[[Committed, list[Extent]], None],
+        on_loss: Callable[[Error], None],
+    ) -> None:
+        self._inode = inode
+        self._shared = shared
+        self._on_commit = on_commit
+        self._on_loss = on_loss
+        self._batches: deque[Batch] = deque()
+        self._committing = False
+        self._loss: Error | None = None
+
+    @property
+    def dirty(self) -> bool:
+        return bool(self._batches)
+
+    def touches(self, start: int, end: int) -> bool:
+        return any(batch.low < end and batch.high > start for batch in self._batches)
+
+    async def write(self, offset: int, data: Bytes) -> None:
+        """Take `data`, which must not change until it is committed, at an offset or at APPEND."""
+        if offset + len(data) > MAX_FILE_BYTES:
+            raise FileTooLarge(f"a file can be at most {format_size(MAX_FILE_BYTES)}")
+        if len(data) <= ATOMIC_BYTES:
+            await self._add(offset, data)
+            return
+        rest = memoryview(data)
+        while rest:
+            filling = self._shared.filling.get(self)
+            count = (filling and filling.room_bytes) or EXTENT_BYTES
+            if offset != APPEND:  # Extents that end with their window are read in one piece.
+                count = min(count, WINDOW_BYTES - offset % WINDOW_BYTES)
+            await self._add(offset, rest[:count])
+            if len(rest) > count:
+                self.seal()
+            rest, offset = rest[count:], offset if offset == APPEND else offset + count
+
+    async def drain(self) -> None:
+        """Return once all that was written before is committed, or raise why it is lost."""
+        if self._batches:
+            self.seal()
+            await self._batches[-1].committed.get()
+
+    def seal(self) -> None:
+        if batch := self._shared.filling.pop(self, None):
+            self._shared.nursery.start_soon(self._send, batch)
+
+    def lose(self, error: Error) -> None:
+        """Drop all that is not committed."""
+        self._shared.filling.pop(self, None)
+        self._loss = error.again()
+        while self._batches:
+            batch = self._batches.popleft()
+            batch.scope.cancel()
+            self._retire(batch)
+            batch.committed.reject(self._loss)
+        self._on_loss(self._loss)
+
+    async def _add(self, offset: int, data: Bytes) -> None:
+        shared, earlier_loss = self._shared, self._loss
+        if not data:
+            return
+        if not shared.budget.try_take(len(data)):
+            await shared.make_room(len(data))
+            if self._loss is not None and self._loss is not earlier_loss:
+                shared.budget.give(len(data))
+                raise self._loss.again()
+        batch = shared.filling.get(self)
+        if batch is None or batch.room_bytes < len(data):
+            self.seal()
+            batch = shared.filling[self] = Batch(trio.current_time())
+            self._batches.append(batch)
+        batch.add(offset, data)
+        if not batch.room_bytes:
+            self.seal()
+
+    async def _send(self, batch: Batch) -> None:
+        if batch.committed.settled:
+            return
+        batch.keys = self._shared.lease.keys.reserve()
+        try:
+            with batch.scope:
+                await self._store(batch)
+        except Error as error:
+            if not batch.committed.settled:
+                self.lose(error)
+        if not self._committing:
+            self._committing = True
+            try:
+                while ready := self._ready():
+                    await self._commit(ready)
+            finally:
+                self._committing = False
+
+    async def _store(self, batch: Batch) -> None:
+        assert batch.keys is not None
+        shared = self._shared
+        batch.extent = await store(
+            shared.devices, batch.keys, batch.buffers, shared.lease.granted.copies
+        )
+
+    def _ready(self) -> list[Batch]:
+        ready, runs = [], 0
+        for batch in itertools.takewhile(lambda batch: batch.extent, self._batches):
+            if (runs := runs + len(batch.runs)) > _SLICES_PER_COMMIT:
+                break
+            ready.append(batch)
+        return ready
+
+    async def _commit(self, batches: list[Batch]) -> None:
+        try:
+            committed, extents = await self._offer(batches)
+        except Error as error:
+            if not batches[0].committed.settled:
+                self.lose(error)
+            return
+        self._on_commit(committed, extents)
+        for batch in batches:
+            if not batch.committed.settled:
+                self._retire(self._batches.popleft())
+                batch.committed.resolve(None)
+
+    async def _offer(self, batches: list[Batch]) -> tuple[Committed, list[Extent]]:
+        for tries_left in reversed(range(_PLACEMENT_TRIES)):
+            extents = [batch.extent for batch in batches if batch.extent]
+            slices = tuple(piece for batch in batches for piece in batch.slices())
+            request = Commit(self._inode, tuple(extents), slices)
+            try:
+                return await self._shared.metadata.call(
+                    request, split_key(extents[0].id)[0]
+                ), extents
+            except Misplaced:
+                if not tries_left or batches[0].committed.settled:
+                    raise
+            await trio.sleep(0.2)
+            await self._shared.devices.refresh()
+            for batch in batches:
+                await self._store(batch)
+        raise AssertionError("the last try returns or raises")
+
+    def _retire(self, batch: Batch) -> None:
+        batch.buffers = []
+        self._shared.budget.give(batch.size_bytes)
+        if batch.keys is not None:
+            batch.keys.close()

@@ -1,0 +1,33 @@
+"""Waiting out an outage, so that one shorter than the I/O timeout is only a pause."""
+
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+import trio
+
+from nvstore.base.errors import TryAgain, Unavailable, Unreachable
+from nvstore.base.units import format_duration
+
+T = TypeVar("T")
+
+_FIRST_PAUSE_S = 0.01
+_LONGEST_PAUSE_S = 0.25
+_LAST_TRY_S = 7.0
+"""Time past the timeout to notice that a connection is dead, and to try a new one."""
+
+
+async def persist(attempt: Callable[[], Awaitable[T]], timeout_s: float, what: str) -> T:
+    """Repeat `attempt` while it raises Unreachable or TryAgain, then raise Unavailable."""
+    deadline, pause_s, cause = trio.current_time() + timeout_s, _FIRST_PAUSE_S, "no answer"
+    with trio.CancelScope(deadline=deadline + min(timeout_s, _LAST_TRY_S)):
+        while True:
+            last_try = trio.current_time() >= deadline
+            try:
+                return await attempt()
+            except (Unreachable, TryAgain) as error:
+                cause = str(error)
+            if last_try:
+                break
+            await trio.sleep(pause_s)
+            pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
+    raise Unavailable(f"{what} was unavailable for {format_duration(timeout_s)}: {cause}")
