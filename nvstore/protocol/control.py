@@ -15,17 +15,6 @@ SUBMIT = 1 << 30 | REQUEST_BYTES << 16 | ord("n") << 8 | 0x56
 """_IOW('n', 0x56, char[REQUEST_BYTES])"""
 
 
-@record
-class MountInfo:
-    pid: int
-    version: str
-
-
-@request(100, Access.READ)
-class DescribeMount(Request[MountInfo]):
-    pass
-
-
 @request(101, Access.WRITE)
 class Enter(Request[Outcome]):
     """Join a round. If the file is released before the round ends, the round aborts.

@@ -1,0 +1,133 @@
+"""Reads each request from the kernel, and answers those that pyfuse3 cannot or need not see."""
+
+import errno
+import logging
+import os
+import struct
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import trio
+
+from nvstore.base.buffers import aligned
+from nvstore.base.units import MIB
+from nvstore_client.fuse import kernel
+from nvstore_client.fuse.errnos import errno_for
+from nvstore_client.fuse.kernel import Capability, Header, Opcode
+from nvstore_client.fuse.library import hook, pyfuse3
+
+log = logging.getLogger(__name__)
+
+Handler = Callable[[Header, bytes], Awaitable[bytes]]
+"""Runs in a task of its own, so it may wait without using up pyfuse3's workers."""
+Shortcut = Callable[[int, memoryview], bytes | None]
+"""Given a node and a body, returns the answer if that takes no waiting."""
+
+_BUFFER_BYTES = 17 * MIB
+"""The kernel wants room for its largest write. Pages that no request reaches cost nothing."""
+_BODY_AT = kernel.IN_HEADER.size
+_BACKGROUND_REQUESTS = 64
+_SHORTCUTS_PER_TURN = 64
+
+
+class Channel:
+    def __init__(self, nursery: trio.Nursery, remote_locks: bool) -> None:
+        self.handlers: dict[int, Handler] = {}
+        self.shortcuts: dict[int, Shortcut] = {}
+        self.interrupts: dict[int, trio.Event] = {}
+        """For each request that a handler is working on, set if its caller gets a signal."""
+        self.ready = trio.Event()
+        self.maps_direct_files = False
+        self._nursery = nursery
+        self._remote_locks = remote_locks
+        self._buffer = aligned(_BUFFER_BYTES)
+        self._descriptor = -1
+        hook.install(str(pyfuse3.__file__), self._buffer, self._receive)
+
+    def peek(self, body: struct.Struct) -> tuple[Any, ...]:
+        """Unpack the request that a pyfuse3 handler was called for, before its first checkpoint."""
+        return body.unpack_from(self._buffer, _BODY_AT)
+
+    def close(self) -> None:
+        """Call before libfuse closes the descriptor: handlers still running then answer nobody."""
+        self._descriptor = -1
+
+    def _receive(self, descriptor: int) -> int:
+        buffer = self._buffer
+        for _ in range(_SHORTCUTS_PER_TURN):
+            try:
+                size = os.readv(descriptor, (buffer,))
+            except (BlockingIOError, FileNotFoundError):  # ENOENT: the request was withdrawn.
+                break
+            except OSError as error:
+                if error.errno not in (errno.ENODEV, errno.ECONNABORTED):
+                    raise
+                pyfuse3.terminate()
+                return 0
+            header = Header._make(kernel.IN_HEADER.unpack_from(buffer))
+            opcode = header.opcode
+            if shortcut := self.shortcuts.get(opcode):
+                answer = shortcut(header.node, buffer[_BODY_AT:size])
+                if answer is None:
+                    return size
+                self._reply(header.unique, answer)
+            elif handler := self.handlers.get(opcode):
+                self.interrupts[header.unique] = trio.Event()
+                self._nursery.start_soon(
+                    self._handle, handler, header, bytes(buffer[_BODY_AT:size])
+                )
+                break  # Its task starts before any later request's does.
+            elif opcode == Opcode.INTERRUPT:
+                if interrupted := self.interrupts.get(self.peek(kernel.INTERRUPT_IN)[0]):
+                    interrupted.set()
+            elif opcode == Opcode.INIT:
+                self._negotiate(descriptor, header)
+            else:
+                return size
+        return -errno.EINTR
+
+    async def _handle(self, handler: Handler, header: Header, body: bytes) -> None:
+        try:
+            self._reply(header.unique, await handler(header, body))
+        except Exception as error:
+            self._reply(header.unique, b"", errno_for(error, Opcode(header.opcode).name.lower()))
+        finally:
+            del self.interrupts[header.unique]
+
+    def _reply(self, unique: int, body: bytes, error: int = 0) -> None:
+        head = kernel.OUT_HEADER.pack(kernel.OUT_HEADER.size + len(body), -error, unique)
+        try:
+            os.write(self._descriptor, head + body)
+        except OSError as failure:
+            if failure.errno not in (errno.ENOENT, errno.ENODEV, errno.EBADF):  # Nobody is waiting.
+                log.error("the kernel refused an answer: %s", failure)
+
+    def _negotiate(self, descriptor: int, header: Header) -> None:
+        """Let libfuse answer INIT into a pipe, and pass its answer on with more capabilities."""
+        offered = kernel.offered(bytes(self._buffer[_BODY_AT : header.size]))
+        device, (captured, capturing) = os.dup(descriptor), os.pipe()
+        try:
+            os.dup2(capturing, descriptor, inheritable=False)
+            hook.process(header.size)
+        finally:
+            os.dup2(device, descriptor, inheritable=False)
+            os.close(device)
+            os.close(capturing)
+        with open(captured, "rb") as pipe:
+            answer = pipe.read()
+        wanted = Capability.PARALLEL_DIROPS | Capability.DIRECT_IO_ALLOW_MMAP
+        if self._remote_locks:
+            wanted |= Capability.POSIX_LOCKS | Capability.FLOCK_LOCKS
+        # Without these two the kernel itself truncates at open and drops set-id bits.
+        unwanted = Capability.ATOMIC_O_TRUNC | Capability.HANDLE_KILLPRIV
+        self._descriptor = descriptor
+        if refusal := -kernel.OUT_HEADER.unpack_from(answer)[1]:
+            raise OSError(refusal, "libfuse refused the kernel's INIT")
+        body = answer[kernel.OUT_HEADER.size :]
+        self._reply(
+            header.unique,
+            kernel.amend_init(body, int(wanted) & offered, unwanted, _BACKGROUND_REQUESTS),
+        )
+        os.set_blocking(descriptor, False)
+        self.maps_direct_files = bool(offered & Capability.DIRECT_IO_ALLOW_MMAP)
+        self.ready.set()

@@ -1,0 +1,80 @@
+"""The other file calls that pyfuse3 does not forward, or does not make atomic."""
+
+import dataclasses
+import os
+
+from nvstore.base.errors import Unsupported
+from nvstore.protocol import files
+from nvstore_client.fuse import kernel
+from nvstore_client.fuse.control import Controls
+from nvstore_client.fuse.kernel import Header, Opcode
+from nvstore_client.fuse.names import check_xattr_name
+from nvstore_client.fuse.state import Mount
+
+_KEEP_SIZE, _PUNCH_HOLE, _ZERO_RANGE = 0x01, 0x02, 0x10
+_MOST_COPIED_BYTES = 1 << 31
+
+
+class ExtraRequests:
+    def __init__(self, mount: Mount, controls: Controls) -> None:
+        self._mount = mount
+        self._controls = controls
+        self._filesystem = mount.filesystem
+        mount.channel.handlers |= {
+            Opcode.FALLOCATE: self._fallocate,
+            Opcode.LSEEK: self._lseek,
+            Opcode.COPY_FILE_RANGE: self._copy_file_range,
+            Opcode.SETXATTR: self._setxattr,
+            Opcode.TMPFILE: self._tmpfile,
+        }
+
+    async def _fallocate(self, header: Header, body: bytes) -> bytes:
+        number, offset, length, mode = kernel.FALLOCATE_IN.unpack_from(body)
+        if mode & ~(_KEEP_SIZE | _PUNCH_HOLE | _ZERO_RANGE):
+            raise Unsupported("ranges cannot be collapsed or inserted")
+        handle = self._mount.handle(number)
+        await handle.sync()
+        zero, keep_size = bool(mode & (_PUNCH_HOLE | _ZERO_RANGE)), bool(mode & _KEEP_SIZE)
+        request = files.Allocate(handle.file.inode, offset, length, zero, keep_size)
+        await self._filesystem.metadata.call(request)
+        return b""
+
+    async def _lseek(self, header: Header, body: bytes) -> bytes:
+        number, offset, whence = kernel.LSEEK_IN.unpack_from(body)
+        request = files.Seek(self._mount.handle(number).file.inode, offset, whence == os.SEEK_HOLE)
+        position = await self._filesystem.after_writes(request, request.inode)
+        return kernel.LSEEK_OUT.pack(position.offset)
+
+    async def _copy_file_range(self, header: Header, body: bytes) -> bytes:
+        source_number, source_offset, number, offset, length = kernel.COPY_IN.unpack_from(body)
+        source, target = self._mount.handle(source_number).file, self._mount.handle(number)
+        await target.sync()
+        request = files.CopyRange(
+            source.inode, source_offset, target.file.inode, offset, min(length, _MOST_COPIED_BYTES)
+        )
+        copied = await self._filesystem.after_writes(request, source.inode)
+        return kernel.WRITE_OUT.pack(copied.length)
+
+    async def _setxattr(self, header: Header, body: bytes) -> bytes:
+        size, flags = kernel.SETXATTR_IN.unpack_from(body)
+        name, _, value = body[kernel.SETXATTR_IN.size :].partition(b"\0")
+        check_xattr_name(name)
+        await self._filesystem.metadata.call(
+            files.SetXattr(
+                self._mount.nodes.inode(header.node),
+                name,
+                value[:size],
+                must_exist=bool(flags & os.XATTR_REPLACE),
+                must_be_new=bool(flags & os.XATTR_CREATE),
+            )
+        )
+        return b""
+
+    async def _tmpfile(self, header: Header, body: bytes) -> bytes:
+        mount, (flags, mode) = self._mount, kernel.CREATE_IN.unpack_from(body)
+        request = files.Create(mount.nodes.inode(header.node), b"", mode, header.uid, header.gid)
+        attr, handle = await self._filesystem.create(request)
+        self._controls.credit(handle, header.pid)
+        open_flags = kernel.OPEN_DIRECT_IO if mount.bypasses_page_cache(flags) else 0
+        entry = mount.nodes.entry_out(dataclasses.replace(attr, links=1))  # The kernel takes one.
+        return entry + kernel.OPEN_OUT.pack(mount.register(handle), open_flags)

@@ -1,0 +1,97 @@
+"""The parts of the kernel's FUSE protocol (linux/fuse.h) that pyfuse3 does not pass on."""
+
+import enum
+import struct
+from typing import NamedTuple
+
+
+class Opcode(enum.IntEnum):
+    LOOKUP = 1
+    GETATTR = 3
+    SETXATTR = 21
+    INIT = 26
+    GETLK = 31
+    SETLK = 32
+    SETLKW = 33
+    INTERRUPT = 36
+    IOCTL = 39
+    FALLOCATE = 43
+    LSEEK = 46
+    COPY_FILE_RANGE = 47
+    TMPFILE = 51
+
+
+class Capability(enum.IntFlag):
+    POSIX_LOCKS = 1 << 1
+    ATOMIC_O_TRUNC = 1 << 3
+    FLOCK_LOCKS = 1 << 10
+    PARALLEL_DIROPS = 1 << 18
+    HANDLE_KILLPRIV = 1 << 19
+    INIT_EXT = 1 << 30
+    DIRECT_IO_ALLOW_MMAP = 1 << 36
+
+
+WRITE_FROM_CACHE = 1 << 0
+WRITE_KILL_SUIDGID = 1 << 2
+LOCK_IS_FLOCK = 1 << 0
+OPEN_DIRECT_IO = 1 << 0
+
+
+class Header(NamedTuple):
+    size: int
+    opcode: int
+    unique: int
+    node: int
+    uid: int
+    gid: int
+    pid: int
+
+
+IN_HEADER = struct.Struct("=IIQQIII4x")
+OUT_HEADER = struct.Struct("=IiQ")
+
+# Bodies, with only the fields that are used.
+WRITE_IN = struct.Struct("=20xI8xI")  # write_flags, open flags
+FLUSH_IN = struct.Struct("=16xQ")  # lock_owner
+INTERRUPT_IN = struct.Struct("=Q")  # unique
+LOCK_IN = struct.Struct("=QQQQIII")  # fh, owner, start, end, type, pid, lk_flags
+LOCK_OUT = struct.Struct("=QQII")  # start, end, type, pid
+FALLOCATE_IN = struct.Struct("=QQQI")  # fh, offset, length, mode
+LSEEK_IN = struct.Struct("=QqI")  # fh, offset, whence
+LSEEK_OUT = struct.Struct("=Q")  # offset
+COPY_IN = struct.Struct("=QQ8xQQQ")  # fh_in, off_in, fh_out, off_out, len
+WRITE_OUT = struct.Struct("=I4x")  # size
+IOCTL_IN = struct.Struct("=Q4xI16x")  # fh, cmd
+IOCTL_OUT = bytes(16)
+SETXATTR_IN = struct.Struct("=II")  # size, flags
+CREATE_IN = struct.Struct("=II")  # flags, mode
+OPEN_OUT = struct.Struct("=QI4x")  # fh, open_flags
+ENTRY_OUT = struct.Struct("=Q8xQQ8x")  # nodeid, entry_valid, attr_valid; ATTR follows
+ATTR_OUT = struct.Struct("=Q8x")  # attr_valid; ATTR follows
+# ino, size, blocks, three times, their nanoseconds, mode, nlink, uid, gid, rdev, blksize
+ATTR = struct.Struct("=QQQqqqIIIIIIIII4x")
+
+_FLAGS = struct.Struct("=I")
+_QUEUE = struct.Struct("=HH")
+_FLAGS_AT, _QUEUE_AT, _OFFER_FLAGS2_AT, _ANSWER_FLAGS2_AT = 12, 16, 16, 32
+
+
+def offered(init_in: bytes) -> int:
+    flags: int = _FLAGS.unpack_from(init_in, _FLAGS_AT)[0]
+    if flags & Capability.INIT_EXT:
+        flags |= _FLAGS.unpack_from(init_in, _OFFER_FLAGS2_AT)[0] << 32
+    return flags
+
+
+def amend_init(init_out: bytes, add: int, remove: int, background_requests: int) -> bytes:
+    """Change the capabilities in libfuse's answer to INIT, including those it does not know."""
+    answer = bytearray(init_out)
+    flags = _FLAGS.unpack_from(answer, _FLAGS_AT)[0]
+    flags |= _FLAGS.unpack_from(answer, _ANSWER_FLAGS2_AT)[0] << 32
+    flags = flags & ~int(remove) | int(add)
+    if flags >> 32:
+        flags |= int(Capability.INIT_EXT)
+    _FLAGS.pack_into(answer, _FLAGS_AT, flags & 0xFFFFFFFF)
+    _FLAGS.pack_into(answer, _ANSWER_FLAGS2_AT, flags >> 32)
+    _QUEUE.pack_into(answer, _QUEUE_AT, background_requests, background_requests * 3 // 4)
+    return bytes(answer)

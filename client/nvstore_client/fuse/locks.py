@@ -1,0 +1,68 @@
+"""flock and fcntl locks, which pyfuse3 does not forward."""
+
+import fcntl
+
+from nvstore.fs.file import Handle
+from nvstore.protocol.locks import END_OF_FILE, Lock, LockMode
+from nvstore_client.fuse import kernel
+from nvstore_client.fuse.kernel import Header, Opcode
+from nvstore_client.fuse.state import Mount
+
+_MODES = {
+    fcntl.F_RDLCK: LockMode.SHARED,
+    fcntl.F_WRLCK: LockMode.EXCLUSIVE,
+    fcntl.F_UNLCK: LockMode.UNLOCKED,
+}
+_TYPES = {int(mode): lock_type for lock_type, mode in _MODES.items()}
+_OWNER_MASK = (1 << 63) - 1
+
+
+class LockRequests:
+    def __init__(self, mount: Mount) -> None:
+        self._mount = mount
+        self._locks = mount.filesystem.locks
+        self._taken_through: dict[Handle, set[tuple[int, bool]]] = {}
+        mount.channel.handlers |= {
+            Opcode.GETLK: self._test,
+            Opcode.SETLK: self._set,
+            Opcode.SETLKW: self._set,
+        }
+
+    async def on_close(self, handle: Handle, owner: int) -> None:
+        """Closing any descriptor of a file drops the process's fcntl locks on it."""
+        owner &= _OWNER_MASK
+        if self._locks.may_hold(handle.file.inode, owner, False):
+            for other in handle.file.handles:
+                self._taken_through.get(other, set()).discard((owner, False))
+            await self._locks.set(handle.file, Lock(owner, False, LockMode.UNLOCKED))
+
+    async def on_release(self, handle: Handle) -> None:
+        """What is left belongs to the open file itself: flock and F_OFD_SETLK locks."""
+        for owner, flock in self._taken_through.pop(handle, ()):
+            await self._locks.set(handle.file, Lock(owner, flock, LockMode.UNLOCKED))
+
+    async def _test(self, header: Header, body: bytes) -> bytes:
+        handle, lock = self._parse(body)
+        found = await self._locks.test(handle.file.inode, lock)
+        if found is None:
+            return kernel.LOCK_OUT.pack(0, 0, fcntl.F_UNLCK, 0)
+        return kernel.LOCK_OUT.pack(found.first, found.last, _TYPES[found.mode], found.pid)
+
+    async def _set(self, header: Header, body: bytes) -> bytes:
+        handle, lock = self._parse(body)
+        waits = header.opcode == Opcode.SETLKW
+        interrupted = self._mount.channel.interrupts[header.unique] if waits else None
+        if lock.mode == LockMode.UNLOCKED:
+            await self._locks.set(handle.file, lock)
+            return b""
+        self._taken_through.setdefault(handle, set()).add((lock.owner, lock.flock))
+        await self._locks.set(handle.file, lock, interrupted)
+        if not self._mount.channel.maps_direct_files:  # Reads then go through the page cache.
+            await self._mount.drop_pages(handle.file.inode)
+        return b""
+
+    def _parse(self, body: bytes) -> tuple[Handle, Lock]:
+        number, owner, first, last, lock_type, pid, flags = kernel.LOCK_IN.unpack_from(body)
+        flock, mode = bool(flags & kernel.LOCK_IS_FLOCK), _MODES[lock_type]
+        lock = Lock(owner & _OWNER_MASK, flock, mode, first, min(last, END_OF_FILE), pid)
+        return self._mount.handle(number), lock

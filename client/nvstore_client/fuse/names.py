@@ -1,0 +1,216 @@
+"""pyfuse3's handlers for names, attributes and directories."""
+
+import errno
+import os
+import stat
+
+from nvstore.base.errors import Error, InvalidArgument, NameTooLong, NotFound, Stale, Unsupported
+from nvstore.base.text import quoted
+from nvstore.protocol import files
+from nvstore.protocol.limits import CONTROL_NAME, MAX_NAME_BYTES
+from nvstore.protocol.nodes import DeviceState
+from nvstore.protocol.volumes import GetVolume
+from nvstore_client.fuse.directories import Listing
+from nvstore_client.fuse.errnos import translate_errors
+from nvstore_client.fuse.library import pyfuse3
+from nvstore_client.fuse.nodes import CONTROL_BIT
+from nvstore_client.fuse.reports import PID_XATTR
+from nvstore_client.fuse.state import Mount
+
+Context = pyfuse3.RequestContext
+Entry = pyfuse3.EntryAttributes
+
+_BLOCK_BYTES = 4096
+_FREE_INODES = 1 << 40
+_LATEST_NS = (1 << 63) - 1
+_XATTR_SPACES = (b"user.", b"trusted.", b"security.")
+
+
+def check_xattr_name(name: bytes) -> None:
+    """ACLs are refused: stored but not enforced, they would only seem to protect a file."""
+    if not name.startswith(_XATTR_SPACES):
+        raise Unsupported(f"attribute {quoted(name)} is not supported")
+    if name in _XATTR_SPACES:
+        raise InvalidArgument("an attribute needs a name")
+
+
+class NameOperations(pyfuse3.Operations):
+    supports_dot_lookup = False
+
+    def __init__(self, mount: Mount) -> None:
+        super().__init__()
+        self._mount = mount
+        self._filesystem = mount.filesystem
+        self._metadata = mount.filesystem.metadata
+        self._inode = mount.nodes.inode
+        self._entry = mount.nodes.entry
+        self._listings: dict[int, Listing] = {}
+
+    @translate_errors
+    async def lookup(self, parent_inode: int, name: bytes, ctx: Context) -> Entry:
+        if name == CONTROL_NAME:
+            return await self._control_entry(parent_inode)
+        if len(name) > MAX_NAME_BYTES:
+            raise NameTooLong(f"a name is over {MAX_NAME_BYTES} bytes")
+        try:
+            attr = await self._metadata.lookup(self._inode(parent_inode), name)
+        except Stale:
+            attr = None
+        if attr is None:
+            raise NotFound("no such name")
+        return self._entry(await self._filesystem.with_own_writes(attr))
+
+    @translate_errors
+    async def getattr(self, inode: int, ctx: Context) -> Entry:
+        if inode & CONTROL_BIT:
+            return await self._control_entry(inode & ~CONTROL_BIT)
+        return self._entry(await self._filesystem.stat(self._inode(inode)))
+
+    @translate_errors
+    async def setattr(
+        self, inode: int, attr: Entry, fields: pyfuse3.SetattrFields, fh: int | None, ctx: Context
+    ) -> Entry:
+        request = files.SetAttr(
+            self._inode(inode),
+            attr.st_mode if fields.update_mode else None,
+            attr.st_uid if fields.update_uid else None,
+            attr.st_gid if fields.update_gid else None,
+            attr.st_size if fields.update_size else None,
+            _clamped(attr.st_atime_ns) if fields.update_atime else None,
+            _clamped(attr.st_mtime_ns) if fields.update_mtime else None,
+        )
+        return self._entry((await self._filesystem.after_writes(request, request.inode)).attrs[0])
+
+    @translate_errors
+    async def readlink(self, inode: int, ctx: Context) -> bytes:
+        return (await self._metadata.attr(self._inode(inode))).target
+
+    @translate_errors
+    async def mknod(
+        self, parent_inode: int, name: bytes, mode: int, rdev: int, ctx: Context
+    ) -> Entry:
+        return await self._make(parent_inode, name, mode, ctx, rdev=rdev)
+
+    @translate_errors
+    async def mkdir(self, parent_inode: int, name: bytes, mode: int, ctx: Context) -> Entry:
+        return await self._make(parent_inode, name, mode, ctx)
+
+    @translate_errors
+    async def symlink(self, parent_inode: int, name: bytes, target: bytes, ctx: Context) -> Entry:
+        return await self._make(parent_inode, name, stat.S_IFLNK | 0o777, ctx, target=target)
+
+    @translate_errors
+    async def link(self, inode: int, new_parent_inode: int, new_name: bytes, ctx: Context) -> Entry:
+        request = files.Link(self._inode(inode), self._inode(new_parent_inode), new_name)
+        return self._entry((await self._filesystem.after_writes(request, request.inode)).attrs[0])
+
+    @translate_errors
+    async def unlink(self, parent_inode: int, name: bytes, ctx: Context) -> None:
+        await self._metadata.call(files.Remove(self._inode(parent_inode), name, directory=False))
+
+    @translate_errors
+    async def rmdir(self, parent_inode: int, name: bytes, ctx: Context) -> None:
+        await self._metadata.call(files.Remove(self._inode(parent_inode), name, directory=True))
+
+    @translate_errors
+    async def rename(
+        self,
+        parent_inode_old: int,
+        name_old: bytes,
+        parent_inode_new: int,
+        name_new: bytes,
+        flags: int,
+        ctx: Context,
+    ) -> None:
+        if flags & ~(pyfuse3.RENAME_NOREPLACE | pyfuse3.RENAME_EXCHANGE):
+            raise InvalidArgument("whiteouts are not supported")
+        await self._filesystem.rename(
+            files.Rename(
+                self._inode(parent_inode_old),
+                name_old,
+                self._inode(parent_inode_new),
+                name_new,
+                bool(flags & pyfuse3.RENAME_NOREPLACE),
+                bool(flags & pyfuse3.RENAME_EXCHANGE),
+            )
+        )
+
+    @translate_errors
+    async def opendir(self, inode: int, ctx: Context) -> int:
+        directory = await self._metadata.attr(self._inode(inode))
+        self._filesystem.lease.holds.add(directory)
+        number = next(self._mount.numbers)
+        self._listings[number] = Listing(self._mount, directory)
+        return number
+
+    @translate_errors
+    async def readdir(self, fh: int, start_id: int, token: pyfuse3.ReaddirToken) -> None:
+        await self._listings[fh].fill(start_id, token)
+
+    @translate_errors
+    async def releasedir(self, fh: int) -> None:
+        self._filesystem.lease.holds.remove(self._listings.pop(fh).directory.inode)
+
+    async def fsyncdir(self, fh: int, datasync: bool) -> None:
+        """Every change to a directory was durable when it returned."""
+
+    @translate_errors
+    async def getxattr(self, inode: int, name: bytes, ctx: Context) -> bytes:
+        if name == PID_XATTR:
+            return b"%d" % os.getpid()
+        check_xattr_name(name)
+        if await self._has_xattrs(inode):
+            found = await self._metadata.call(files.GetXattr(self._inode(inode), name))
+            if found.values:
+                return found.values[0]
+        raise Error("no such attribute", errno.ENODATA)
+
+    @translate_errors
+    async def listxattr(self, inode: int, ctx: Context) -> list[bytes]:
+        if not await self._has_xattrs(inode):
+            return []
+        names = (await self._metadata.call(files.ListXattrs(self._inode(inode)))).values
+        return [name for name in names if ctx.uid == 0 or not name.startswith(b"trusted.")]
+
+    @translate_errors
+    async def removexattr(self, inode: int, name: bytes, ctx: Context) -> None:
+        check_xattr_name(name)
+        await self._metadata.call(files.SetXattr(self._inode(inode), name, None))
+
+    @translate_errors
+    async def statfs(self, ctx: Context) -> pyfuse3.StatvfsData:
+        """Sizes are in file bytes: the quota, or the pool divided by the volume's copies."""
+        volume = await self._metadata.call(GetVolume())
+        await self._filesystem.devices.refresh()
+        devices = [d for d in self._filesystem.devices.map.devices if d.state != DeviceState.FAILED]
+        total = sum(device.capacity_bytes for device in devices) // volume.copies
+        free = max(0, total - sum(device.used_bytes for device in devices) // volume.copies)
+        available = free
+        if volume.size_bytes:
+            total, free = volume.size_bytes, max(0, volume.size_bytes - volume.used_bytes)
+        data = pyfuse3.StatvfsData()
+        data.f_bsize = data.f_frsize = _BLOCK_BYTES
+        data.f_blocks, data.f_bfree = total // _BLOCK_BYTES, free // _BLOCK_BYTES
+        data.f_bavail = min(free, available) // _BLOCK_BYTES
+        data.f_files, data.f_namemax = volume.inodes + _FREE_INODES, MAX_NAME_BYTES
+        data.f_ffree = data.f_favail = _FREE_INODES
+        return data
+
+    async def _make(
+        self, parent: int, name: bytes, mode: int, ctx: Context, rdev: int = 0, target: bytes = b""
+    ) -> Entry:
+        request = files.Create(self._inode(parent), name, mode, ctx.uid, ctx.gid, rdev, target)
+        return self._entry((await self._metadata.call(request)).attrs[0])
+
+    async def _control_entry(self, node: int) -> Entry:
+        directory = await self._metadata.attr(self._inode(node))
+        return self._entry(self._mount.nodes.control_attr(directory))
+
+    async def _has_xattrs(self, node: int) -> bool:
+        return not node & CONTROL_BIT and bool(
+            (await self._metadata.attr(self._inode(node))).xattrs
+        )
+
+
+def _clamped(time_ns: int) -> int:
+    return max(-_LATEST_NS, min(time_ns, _LATEST_NS))

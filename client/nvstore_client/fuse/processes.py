@@ -1,0 +1,48 @@
+"""What /proc says about other processes."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from nvstore.base.text import printable
+
+_MAX_GENERATIONS = 16
+
+
+def lineage(thread: int) -> Iterator[int]:
+    """Yield a thread, its process, and that one's ancestors."""
+    for _ in range(_MAX_GENERATIONS):
+        yield thread
+        try:
+            status = Path(f"/proc/{thread}/status").read_bytes()
+        except OSError:
+            return
+        ids = dict(re.findall(rb"^(Tgid|PPid):\s*(\d+)", status, re.MULTILINE))
+        yield int(ids[b"Tgid"])
+        thread = int(ids[b"PPid"])
+
+
+def serves_mounts(pid: int) -> bool:
+    return any(path == "/dev/fuse" for path in _paths(Path(f"/proc/{pid}")))
+
+
+def users_of(directory: Path) -> list[str]:
+    """Name the processes that have a file below a directory open or mapped, or work in it."""
+    found = []
+    for process in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            if any(Path(path).is_relative_to(directory) for path in _paths(process)):
+                name = printable((process / "comm").read_bytes().rstrip(b"\n"))
+                found.append(f"{name} (pid {process.name})")
+    return found
+
+
+def _paths(process: Path) -> Iterator[str]:
+    """Links are read, never followed: following one would wait on the mount."""
+    for link in (process / "cwd", process / "root", *(process / "fd").iterdir()):
+        with contextlib.suppress(OSError):
+            yield os.readlink(link)
+    for line in (process / "maps").read_bytes().splitlines():
+        yield os.fsdecode(line.split(None, 5)[-1])

@@ -1,0 +1,172 @@
+"""The process that serves one mount."""
+
+import contextlib
+import ctypes
+import gc
+import logging
+import logging.handlers
+import os
+import signal
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+import trio
+
+from nvstore.api.places import find_mounts
+from nvstore.base.cluster_file import ClusterFile
+from nvstore.base.errors import Error, NotADirectory, from_os_error
+from nvstore.base.text import quoted
+from nvstore.base.units import MIB
+from nvstore.fs.filesystem import FileSystem, open_filesystem
+from nvstore.protocol import codec
+from nvstore.protocol.files import Resolve
+from nvstore.protocol.leases import EndDeadMount
+from nvstore.protocol.request import Failure
+from nvstore.rpc.client import Endpoint
+from nvstore_client.fuse.channel import Channel
+from nvstore_client.fuse.control import Controls
+from nvstore_client.fuse.extras import ExtraRequests
+from nvstore_client.fuse.library import pyfuse3
+from nvstore_client.fuse.locks import LockRequests
+from nvstore_client.fuse.nodes import Nodes
+from nvstore_client.fuse.operations import Operations
+from nvstore_client.fuse.options import MountOptions, fuse_text
+from nvstore_client.fuse.reports import FAILED, READY
+from nvstore_client.fuse.shortcuts import Shortcuts
+from nvstore_client.fuse.state import Mount
+
+log = logging.getLogger("nvstore_client.fuse")
+
+_HANDLERS = 1024
+_HANDSHAKE_S = 10
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def run(
+    cluster: ClusterFile,
+    volume: str,
+    directory: Path,
+    options: MountOptions,
+    on_ready: Callable[[], None],
+) -> None:
+    """Serve until unmounted or signalled."""
+    _log_to(options.log)
+    # pyfuse3 allocates each write afresh. From the heap, its pages need not be faulted in again.
+    with contextlib.suppress(AttributeError):
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 2 * MIB)
+        mallopt(_M_TRIM_THRESHOLD, min(options.buffer_bytes // 2, 1 << 30))
+    gc.freeze()
+    gc.set_threshold(20_000, 20, 100)
+    os.chdir("/")
+    trio.run(_serve, cluster, volume, directory, options, on_ready)
+
+
+async def _serve(
+    cluster: ClusterFile,
+    volume: str,
+    directory: Path,
+    options: MountOptions,
+    on_ready: Callable[[], None],
+) -> None:
+    settings = options.settings(_identity(directory))
+    async with open_filesystem(Endpoint(cluster), volume, settings) as filesystem:
+        operations, channel = await _assemble(filesystem, options)
+        source = volume if options.subdir == "/" else f"{volume}:{options.subdir}"
+        flags = (
+            options.kernel_flags - {"rw"} | {"ro"} if filesystem.frozen else options.kernel_flags
+        )
+        fixed = {"default_permissions", "noatime", "subtype=nvstore", f"fsname={fuse_text(source)}"}
+        with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
+            try:
+                pyfuse3.init(operations, os.fspath(directory), fixed | flags)
+            except RuntimeError:
+                raise Error(f"FUSE could not mount {quoted(directory)}") from None
+            try:
+                async with trio.open_nursery() as nursery:
+                    nursery.start_soon(_answer_requests, nursery.cancel_scope)
+                    with trio.move_on_after(_HANDSHAKE_S):
+                        await channel.ready.wait()
+                    if channel.ready.is_set():
+                        _widen_readahead(directory)
+                        log.info("mounted %s at %s", source, quoted(directory))
+                        on_ready()
+                        await anext(signals)
+                        await filesystem.settle_all()
+                    nursery.cancel_scope.cancel()
+            finally:
+                channel.close()
+                pyfuse3.close(unmount=True)
+        if not channel.ready.is_set():
+            raise Error("this pyfuse3 does not let nvstore see requests, so locks would not hold")
+    log.info("unmounted %s", quoted(directory))
+
+
+async def _answer_requests(scope: trio.CancelScope) -> None:
+    await pyfuse3.main(max_tasks=_HANDLERS)
+    scope.cancel()
+
+
+async def _assemble(filesystem: FileSystem, options: MountOptions) -> tuple[Operations, Channel]:
+    root = (await filesystem.metadata.call(Resolve(os.fsencode(options.subdir)))).attrs[0]
+    if not root.is_directory:
+        raise NotADirectory(f"subdir {quoted(options.subdir)} is not a directory")
+    filesystem.lease.holds.add(root)
+    if not filesystem.frozen:
+        await filesystem.lease.call(EndDeadMount())
+    channel = Channel(filesystem.nursery, remote_locks=not options.local_locks)
+    mount = Mount(filesystem, channel, Nodes(root.inode, filesystem.frozen))
+    controls = Controls(mount)
+    ExtraRequests(mount, controls)
+    Shortcuts(mount)
+    return Operations(mount, controls, LockRequests(mount)), channel
+
+
+def _identity(directory: Path) -> str:
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return f"{boot} {os.readlink('/proc/self/ns/mnt')} {directory}"
+
+
+def _widen_readahead(directory: Path) -> None:
+    """Page faults in mappings read 128 KiB at a time by default. Only root can raise that."""
+    for mounted in find_mounts():
+        if mounted.directory == directory:
+            with contextlib.suppress(OSError):
+                Path(f"/sys/class/bdi/{mounted.device}/read_ahead_kb").write_text("1024")
+
+
+def _log_to(path: Path | None) -> None:
+    try:
+        handler = logging.FileHandler(path) if path else logging.StreamHandler()
+    except OSError as error:
+        raise from_os_error(error, str(path)) from None
+    logging.basicConfig(
+        handlers=[handler], level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s"
+    )
+
+
+def _detach_from_starter(options: MountOptions) -> None:
+    os.write(2, READY)
+    with open(options.log or os.devnull, "ab") as sink:
+        os.dup2(sink.fileno(), 2)
+    if options.log is None and os.path.exists("/dev/log"):
+        syslog = logging.handlers.SysLogHandler("/dev/log", "daemon")
+        syslog.ident = f"nvstore[{os.getpid()}]: "
+        logging.getLogger().addHandler(syslog)
+
+
+def main() -> None:
+    cluster_path, volume, directory, option_text = sys.argv[1:]
+    options = MountOptions.parse(option_text)
+    try:
+        cluster = ClusterFile.load(cluster_path)
+        run(cluster, volume, Path(directory), options, lambda: _detach_from_starter(options))
+    except Error as error:
+        failure = Failure(type(error).__name__, error.errno or 0, str(error))
+        os.write(2, FAILED + codec.encode(failure))
+        sys.exit(1)
+
+
+if __name__ == "__main__":
+    main()
