@@ -80,7 +80,7 @@ class RoundKeeper:
                         del current.witnesses[lease]
         else:
             outcome = await self.committer.read(lambda tx: rounds.require(tx, *key).outcome())
-        if publishing := self._publishing.get(key):
+        if (publishing := self._publishing.get(key)) is not None:
             await publishing.wait()  # No rank hears of it before every mount can see it.
         return outcome
 
