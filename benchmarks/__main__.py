@@ -1,0 +1,45 @@
+import argparse
+import importlib
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks.harness import Bench, table
+
+# Imported when run, because some need PyTorch.
+SUITES = {
+    "bandwidth": ("bandwidth", "run"),
+    "memory": ("memory", "run"),
+    "small-files": ("small_files", "run"),
+    "growth": ("small_files", "run_growth"),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="scripts/benchmark", description="Measure nvstore.")
+    parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)}; default: all")
+    parser.add_argument("--rounds", type=int, default=3, help="runs behind each median")
+    parser.add_argument(
+        "--directory",
+        type=Path,
+        default=Path(tempfile.gettempdir()),
+        help="on the disk to measure, with 30 GiB free",
+    )
+    arguments = parser.parse_args()
+    if unknown := set(arguments.suites) - set(SUITES):
+        parser.error(f"no such suite: {', '.join(sorted(unknown))}")
+    if arguments.rounds < 1 or not arguments.directory.is_dir():
+        parser.error("--rounds must be at least 1, and --directory must exist")
+    if os.geteuid():
+        sys.exit("benchmarks need root, to drop caches and to start MooseFS")
+    bench = Bench(arguments.directory.resolve(), arguments.rounds)
+    for name in arguments.suites or SUITES:
+        module, function = SUITES[name]
+        print(f"{name}:", file=sys.stderr, flush=True)
+        rows = getattr(importlib.import_module(f"benchmarks.{module}"), function)(bench)
+        print(table(rows), end="\n\n", flush=True)
+
+
+if __name__ == "__main__":
+    main()

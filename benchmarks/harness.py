@@ -1,0 +1,106 @@
+"""What every benchmark shares: alternating runs, cold caches, the raw disk, and the report."""
+
+import contextlib
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from nvstore.base.units import MIB
+from tests.rig import LocalCluster, eventually
+
+Figures = dict[str, float]
+
+
+@dataclass(frozen=True)
+class Row:
+    measure: str
+    unit: str
+    ours: float
+    baseline_name: str = ""
+    baseline: float | None = None
+
+    @property
+    def ratio(self) -> float | None:
+        return self.ours / self.baseline if self.baseline else None
+
+
+@dataclass(frozen=True)
+class Bench:
+    directory: Path
+    """On the disk under test."""
+    rounds: int
+
+    def scratch(self) -> "tempfile.TemporaryDirectory[str]":
+        return tempfile.TemporaryDirectory(dir=self.directory, prefix="nvstore-bench-")
+
+    @contextlib.contextmanager
+    def cluster(self, nodes: int = 3, size: str = "4G") -> Iterator[LocalCluster]:
+        with self.scratch() as directory, LocalCluster(directory, nodes, size) as cluster:
+            yield cluster
+
+    def alternate(self, **contestants: Callable[[], Figures]) -> dict[str, Figures]:
+        """Run each contestant once a round, starting with another each time; return medians."""
+        names = list(contestants)
+        runs: dict[str, list[Figures]] = {name: [] for name in names}
+        for turn in range(self.rounds):
+            for name in names[turn % len(names) :] + names[: turn % len(names)]:
+                runs[name].append(contestants[name]())
+                shown = ", ".join(f"{key} {value:.4g}" for key, value in runs[name][-1].items())
+                print(f"  round {turn + 1}, {name}: {shown}", file=sys.stderr, flush=True)
+        return {
+            name: {key: statistics.median(run[key] for run in figures) for key in figures[0]}
+            for name, figures in runs.items()
+        }
+
+    def raw_disk(self, size_bytes: int) -> Figures:
+        """Return fio's MiB/s to write a new file with O_DIRECT, fsync included, and to read it."""
+        figures = {}
+        with self.scratch() as directory:
+            for direction in ("write", "read"):
+                drop_caches()
+                options = (
+                    f"--name=disk --filename=disk --size={size_bytes} --rw={direction} --bs=4m"
+                    " --direct=1 --ioengine=libaio --iodepth=8 --end_fsync=1 --output-format=json"
+                )
+                report = subprocess.check_output(["fio", *options.split()], cwd=directory)
+                figures[direction] = json.loads(report)["jobs"][0][direction]["bw_bytes"] / MIB
+        return figures
+
+
+def drop_caches() -> None:
+    os.sync()
+    Path("/proc/sys/vm/drop_caches").write_text("3")
+
+
+def seconds(work: Callable[[], object]) -> float:
+    """Time some work, starting with nothing dirty and nothing cached."""
+    drop_caches()
+    started = time.perf_counter()
+    work()
+    return time.perf_counter() - started
+
+
+def await_empty(cluster: LocalCluster) -> None:
+    """Let deletion finish, so that it does not run during the next contestant's turn."""
+    eventually(lambda: cluster.admin.status().used_bytes < MIB, within_s=300)
+
+
+def table(rows: list[Row]) -> str:
+    lines = ["| Measure | nvstore | Baseline | | Ratio |", "|---|---:|---|---:|---:|"]
+    for row in rows:
+        baseline = "" if row.baseline is None else _figure(row.baseline)
+        ratio = "" if row.ratio is None else f"{row.ratio:.2f}"
+        ours = f"{_figure(row.ours)} {row.unit}"
+        lines.append(f"| {row.measure} | {ours} | {row.baseline_name} | {baseline} | {ratio} |")
+    return "\n".join(lines)
+
+
+def _figure(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
