@@ -20,6 +20,8 @@ RANKS = 4
 NVSTORE = [sys.executable, "-P", "-m", "nvstore_client.cli"]
 SAVE = 'cp "rank$NVSTORE_RANK.bin" "$NVSTORE_CHECKPOINT_DIR"'
 
+pending_signals: list[int] = []
+
 
 class Failed(Exception):
     pass
@@ -36,13 +38,18 @@ def start(*arguments: object) -> subprocess.Popen[bytes]:
 
 
 def finish(*processes: subprocess.Popen[bytes]) -> None:
-    try:
-        statuses = [process.wait() for process in processes]
-    finally:
-        for process in processes:
-            process.terminate()
-            process.wait()
-    if any(statuses):
+    """Signals take effect only here, so that no process is started and then forgotten."""
+    while any(process.poll() is None for process in processes):
+        if pending_signals:
+            pending_signals.clear()
+            for process in processes:
+                process.terminate()
+            for process in processes:
+                process.wait()
+            raise Failed("interrupted")
+        time.sleep(0.005)
+    if any(process.returncode for process in processes):
+        pending_signals.clear()  # Ctrl-C reaches the commands too, and must spare the clean-up.
         raise Failed("a command failed; its reason is above")
 
 
@@ -151,8 +158,8 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="scripts/demo", description=__doc__)
     parser.add_argument("--size", type=parse_size, default="256M", help="for each rank: 256M")
     shard_bytes = parser.parse_args().size
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, signal.default_int_handler)
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda received, _: pending_signals.append(received))
     try:
         with ExitStack() as cleanup:
             # /tmp is often memory, which is small and says nothing about disks.
@@ -162,8 +169,8 @@ def main() -> int:
             os.chdir(directory)
             demonstrate(shard_bytes, cleanup)
             heading("Clean up")
-    except (Failed, OSError, KeyboardInterrupt) as error:
-        print(f"demo: {str(error) or 'interrupted'}", file=sys.stderr)
+    except (Failed, OSError) as error:
+        print(f"demo: {error}", file=sys.stderr)
         return 1
     return 0
 
