@@ -25,7 +25,8 @@ def mount(
             "-o",
             metavar="OPTIONS",
             help="With commas: ro, allow_other, subdir=PATH, buffer=SIZE, io_timeout=DURATION,"
-            " local_locks, cluster=FILE.",
+            " connect_timeout=DURATION, local_locks, cluster=FILE, log=FILE, and the usual flags"
+            " such as noexec.",
         ),
     ] = None,
     foreground: Annotated[
