@@ -14,6 +14,7 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
+from nvstore.api.mounted import MountedCatalog
 from nvstore.base.units import MIB, format_size, parse_size
 
 RANKS = 4
@@ -27,13 +28,20 @@ class Failed(Exception):
     pass
 
 
+def say(line: str) -> None:
+    try:
+        print(line, flush=True)
+    except OSError:  # The reader or the terminal has gone, which must not stop the clean-up.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
 def heading(text: str) -> None:
-    print(f"\n== {text}")
+    say(f"\n== {text}")
 
 
 def start(*arguments: object) -> subprocess.Popen[bytes]:
     words = [str(argument) for argument in arguments]
-    print("$ nvstore", shlex.join(words), flush=True)
+    say(f"$ nvstore {shlex.join(words)}")
     return subprocess.Popen([*NVSTORE, *words])
 
 
@@ -57,10 +65,9 @@ def nvstore(*arguments: object) -> None:
     finish(start(*arguments))
 
 
-def print_rate(verb: str, size_bytes: int, started: float) -> None:
-    seconds = time.monotonic() - started
+def print_rate(verb: str, size_bytes: int, seconds: float) -> None:
     rate = size_bytes / MIB / seconds
-    print(f"{verb} {format_size(size_bytes)} in {seconds:.2f} s: {rate:.0f} MiB/s")
+    say(f"{verb} {format_size(size_bytes)} in {seconds:.2f} s: {rate:.0f} MiB/s")
 
 
 def mount(directory: str, cleanup: ExitStack) -> None:
@@ -101,9 +108,11 @@ def save(total_bytes: int) -> None:
         )
         for rank in range(RANKS)
     ]
-    started = time.monotonic()
     finish(*ranks)
-    print_rate("Started the ranks and saved two copies of", total_bytes, started)
+    round = MountedCatalog().show("a/run1/step-100").round
+    assert round is not None
+    seconds = (round.ended_ns - round.opened_ns) / 1e9
+    print_rate("From the first join to publication, saved", total_bytes, seconds)
 
 
 def restore(total_bytes: int) -> None:
@@ -112,11 +121,11 @@ def restore(total_bytes: int) -> None:
     names = [f"rank{rank}.bin" for rank in range(RANKS)]
     started = time.monotonic()
     finish(*(subprocess.Popen(["cp", f"c/run1/step-100/{name}", "restored"]) for name in names))
-    print_rate("Restored", total_bytes, started)
+    print_rate("Restored", total_bytes, time.monotonic() - started)
     for name in names:
         if not filecmp.cmp(name, f"restored/{name}", shallow=False):
             raise Failed(f"{name} differs from what was saved")
-    print("Every byte is identical to what was saved.")
+    say("Every byte is identical to what was saved.")
 
 
 def demonstrate(shard_bytes: int, cleanup: ExitStack) -> None:
@@ -138,7 +147,7 @@ def demonstrate(shard_bytes: int, cleanup: ExitStack) -> None:
 
     heading("Kill a storage daemon")
     pid = int(Path("cluster/node1.pid").read_text())
-    print(f"$ kill -9 {pid}")
+    say(f"$ kill -9 {pid}")
     os.kill(pid, signal.SIGKILL)
 
     heading("Restore through a new mount, which has nothing cached")
@@ -151,7 +160,7 @@ def remove_unless_mounted(directory: Path) -> None:
         print(f"demo: something is still mounted in {directory}, so it stays", file=sys.stderr)
     else:
         shutil.rmtree(directory)
-        print(f"Removed {directory}.")
+        say(f"Removed {directory}.")
 
 
 def main() -> int:

@@ -38,10 +38,10 @@ def test_the_demo_restores_a_checkpoint_without_one_daemon(tmp_path):
     assert_nothing_is_left(tmp_path)
 
 
-def test_an_interrupted_demo_cleans_up(tmp_path):
+def test_an_interrupted_demo_cleans_up_although_nobody_reads_it(tmp_path):
     demo = start_demo(tmp_path)
     assert any("checkpoint run" in line for line in demo.stdout)
+    demo.stdout.close()
     demo.terminate()
-    demo.communicate()
-    assert demo.returncode == 1
+    assert demo.wait() == 1
     assert_nothing_is_left(tmp_path)
