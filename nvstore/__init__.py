@@ -34,6 +34,7 @@ from nvstore.base.version import VERSION as __version__
 if TYPE_CHECKING:
     from nvstore.api.checkpoint import Checkpoint
     from nvstore.api.cluster import Cluster, connect
+    from nvstore.api.directory import Directory
     from nvstore.api.file import File
     from nvstore.api.mounted import MountedCheckpoint, checkpoint, latest_checkpoint
     from nvstore.api.volume import Volume
@@ -42,6 +43,7 @@ if TYPE_CHECKING:
 _API_MODULES = {
     "Checkpoint": "checkpoint",
     "Cluster": "cluster",
+    "Directory": "directory",
     "File": "file",
     "MountedCheckpoint": "mounted",
     "Volume": "volume",
@@ -52,10 +54,10 @@ _API_MODULES = {
 
 __all__ = [
     "AccessDenied", "AlreadyExists", "BadConfig", "Busy", "Checkpoint", "CheckpointAborted",
-    "Cluster", "Corrupt", "Error", "File", "InvalidArgument", "IsADirectory", "LeaseEnded",
-    "MountedCheckpoint", "NoSpace", "NotADirectory", "NotEmpty", "NotFound", "NotPermitted",
-    "QuotaExceeded", "ReadOnly", "Sealed", "Stale", "Unavailable", "Volume", "WrongKey",
-    "__version__", "checkpoint", "connect", "latest_checkpoint",
+    "Cluster", "Corrupt", "Directory", "Error", "File", "InvalidArgument", "IsADirectory",
+    "LeaseEnded", "MountedCheckpoint", "NoSpace", "NotADirectory", "NotEmpty", "NotFound",
+    "NotPermitted", "QuotaExceeded", "ReadOnly", "Sealed", "Stale", "Unavailable", "Volume",
+    "WrongKey", "__version__", "checkpoint", "connect", "latest_checkpoint",
 ]  # fmt: skip
 
 if not TYPE_CHECKING:

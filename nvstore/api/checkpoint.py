@@ -7,12 +7,13 @@ from typing import Self
 
 import trio
 
-from nvstore.api import portal
+from nvstore.api import paths, portal
+from nvstore.api.file import write_borrowed
 from nvstore.api.link import Link
 from nvstore.api.paths import AnyPath, Where
 from nvstore.api.ranks import Seat, describe_failure
 from nvstore.api.tree import Tree
-from nvstore.base.errors import Error, InvalidArgument
+from nvstore.base.errors import AlreadyExists, Error, InvalidArgument
 from nvstore.base.text import quoted
 from nvstore.fs.file import Handle
 from nvstore.fs.filesystem import FileSystem
@@ -30,35 +31,46 @@ class Checkpoint(Tree):
     gets CheckpointAborted.
     """
 
-    def __init__(self, link: Link, volume: str, path: AnyPath, seat: Seat) -> None:
-        super().__init__(link, volume)
-        self.path = os.fsdecode(path)
+    _member: Rank | None = None
+    _left = False
+
+    def __init__(self, link: Link, volume: str, where: Where, seat: Seat) -> None:
+        super().__init__(link, volume, where.umask)
+        self.path = os.fsdecode(where.path)
         self.rank = seat.rank
         self.world_size = seat.terms.world_size
         self.attempt = seat.terms.attempt
-        directory, name = Where(os.fsencode(path)).split()
+        directory, name = where.split()
         owner = (0o777 & ~self._umask, os.geteuid(), os.getegid())
         self._target = Target(ROOT_INODE, directory, name, seat.terms, *owner)
-        self._member: Rank | None = None
+
+    @property
+    def round_id(self) -> int:
+        """The same on all ranks of one round."""
+        return self._joined().round.id
 
     @property
     def dir(self) -> str:
         """The staging directory, as a path in the volume."""
-        staging = staging_name(self._joined().round.id)
+        staging = staging_name(self.round_id)
         return os.fsdecode(posixpath.join(b"/", self._target.directory, staging))
 
     def __enter__(self) -> Self:
         if self._member is not None:
             raise InvalidArgument("a checkpoint can be entered only once")
-        self._member = self._run(lambda fs: fs.rounds.join(self._target, self.rank))
-        self._top, self._portal = self._member.round.id, portal.current()
+        self._portal = portal.current()
+        self._run(self._join)
         return self
+
+    def __del__(self) -> None:
+        self.abandon("gave up without a vote")
 
     def __exit__(
         self, kind: object, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         if not portal.is_current(self._portal):
             return  # A forked child is no rank.
+        self._left = True
         if error is None:
             require_not_aborted(self._run(_vote, self._joined()), self._target.name)
             return
@@ -68,6 +80,39 @@ class Checkpoint(Tree):
             return
         if outcome and isinstance(error, OSError) and self.rank not in outcome.at_fault:
             require_not_aborted(outcome, self._target.name)  # The abort is why its writes failed.
+
+    def leave(self) -> None:
+        """Vote, and return without the outcome. The vote counts while this process lives."""
+        self._joined()
+        self._left = True
+        self._link.start(self._volume, self._vote_unattended)
+
+    def abandon(self, reason: str) -> None:
+        """Begin to abort the round, unless this rank has left it. Safe in a finalizer."""
+        if self._member is not None and not self._left and portal.is_current(self._portal):
+            self._left = True
+            self._link.start(self._volume, _abort_unattended, self._link, self._member, reason)
+
+    async def _join(self, filesystem: FileSystem) -> None:
+        self._member = await filesystem.rounds.join(self._target, self.rank)
+        self._top = self._member.round.id
+
+    async def _vote_unattended(self, filesystem: FileSystem) -> None:
+        await _vote(filesystem, self._joined())
+
+    async def _write(self, filesystem: FileSystem, where: Where, data: memoryview) -> None:
+        """A new file takes its name at once: a round that lost any bytes is never published."""
+        if where.path.endswith(b"/"):
+            return await super()._write(filesystem, where, data)
+        try:
+            handle = await paths.open_or_create(filesystem, where, exclusive=True, truncate=False)
+        except AlreadyExists:
+            return await super()._write(filesystem, where, data)
+        try:
+            await write_borrowed(self._adopt(handle), 0, data)
+        finally:
+            filesystem.release(handle)
+        return None
 
     def _joined(self) -> Rank:
         if self._member is None:
@@ -92,6 +137,11 @@ async def _vote(filesystem: FileSystem, member: Rank) -> Outcome:
     except trio.Cancelled:
         filesystem.rounds.abort(member, "was interrupted")
         raise
+
+
+async def _abort_unattended(filesystem: FileSystem, _: Link, member: Rank, reason: str) -> None:
+    """Holds the link, whose lease would otherwise end before the reason is sent."""
+    await _abort(filesystem, member, reason)
 
 
 async def _abort(filesystem: FileSystem, member: Rank, reason: str) -> Outcome | None:

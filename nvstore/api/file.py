@@ -1,15 +1,17 @@
 """A file of a volume, as a binary file object."""
 
+import contextlib
 import errno
 import io
+import operator
 import os
 import threading
-from collections.abc import Awaitable, Callable
-from typing import Any, TypeVar
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Any, Self, TypeVar
 
 import trio
 
-from nvstore.api import portal
+from nvstore.api import paths, portal, ranges
 from nvstore.api.link import Link
 from nvstore.api.memory import source_bytes, target_bytes
 from nvstore.base.buffers import Bytes
@@ -33,7 +35,7 @@ async def write_borrowed(handle: Handle, offset: int, data: Bytes) -> None:
         await handle.write(offset, data)
         await handle.sync()
     except trio.Cancelled:
-        handle.file.writer.lose(Error("a write was interrupted", errno.EINTR))
+        await ranges.discard(handle)
         raise
 
 
@@ -107,24 +109,53 @@ class File(io.RawIOBase):
             return bytes(line)
 
     def readinto(self, buffer: Any) -> int:
-        into = target_bytes(buffer)
-        with self._locked():
+        with target_bytes(buffer) as into, self._locked():
             offset = self._start_reading()
             count = self._run(lambda _, handle: _read_into(handle, offset, into))
             self._position += count
             return count
 
     def write(self, buffer: Any) -> int:
-        data: Bytes = buffer if type(buffer) is bytes else source_bytes(buffer)
-        if isinstance(data, memoryview) and len(data) < EXTENT_BYTES:
-            data = data.tobytes()
-        write = Handle.write if isinstance(data, bytes) else write_borrowed
+        if type(buffer) is bytes:
+            return self._write(buffer)
+        with source_bytes(buffer) as data:
+            return self._write(data.tobytes() if len(data) < EXTENT_BYTES else data)
+
+    def read_ranges(self, wanted: Iterable[tuple[int, Any]]) -> int:
+        """Fill each (offset, buffer), several at once. Return the count, short at the end."""
+        checked = [(_offset(offset), target_bytes(buffer)) for offset, buffer in wanted]
+        with self._locked():
+            self._require(self.readable(), "reading")
+            return self._run(lambda _, handle: ranges.read(handle, checked))
+
+    def lend_ranges(self, lent: Iterable[tuple[int, Any]]) -> None:
+        """Begin to write each (offset, buffer). None may change until `flush` or `discard`."""
+        checked = [(_offset(offset), source_bytes(buffer)) for offset, buffer in lent]
         with self._locked():
             self._require(self.writable(), "writing")
-            offset = APPEND if "a" in self.mode else self._position
-            self._run(lambda _, handle: write(handle, offset, data))
-            self._position = APPEND if offset == APPEND else offset + len(data)
-        return len(data)
+            self._run(lambda _, handle: ranges.lend(handle, checked))
+
+    def copy_ranges(self, source: Self, copies: Iterable[ranges.Copy]) -> None:
+        """Share each (source offset, offset, length) of a file of this volume. No data moves."""
+        if (source._link, source._volume) != (self._link, self._volume):
+            raise Error("ranges can be copied only within one open volume", errno.EXDEV)
+        listed = list(copies)
+        with source._locked():
+            origin = source._handle
+        with self._locked():
+            self._require(self.writable(), "writing")
+            self._run(lambda filesystem, handle: ranges.share(filesystem, origin, handle, listed))
+
+    def discard(self) -> None:
+        """Close the file, and drop what is not yet stored."""
+        with contextlib.suppress(Error):
+            with self._locked():
+                self._run(lambda _, handle: ranges.discard(handle))
+            self.close()
+
+    def stat(self) -> os.stat_result:
+        with self._locked():
+            return paths.stat_result(self._run(lambda fs, handle: fs.stat(handle.file.inode)))
 
     def truncate(self, size: int | None = None) -> int:
         with self._locked():
@@ -134,7 +165,11 @@ class File(io.RawIOBase):
             return request.size or 0
 
     def flush(self) -> None:
-        if self.writable() and portal.is_current(self._portal):
+        if not self.writable() or not portal.is_current(self._portal):
+            return
+        if self._link.closed and not self._handle.file.writer.dirty:
+            self._handle.check()  # Closing the cluster committed what was pending, or lost it.
+        else:
             self._run(lambda _, handle: handle.sync())
 
     def close(self) -> None:
@@ -144,12 +179,21 @@ class File(io.RawIOBase):
             super().close()
         finally:
             if portal.is_current(self._portal) and not self._link.closed:
-                self._link.run(self._volume, _release, self._handle)
+                self._link.run(self._volume, paths.release, self._handle)
 
     def __del__(self) -> None:
         # A finalizer can run on any thread, the trio thread too, so it must not wait.
         if not self.closed and portal.is_current(self._portal):
-            self._link.start(self._volume, _release, self._handle)
+            self._link.start(self._volume, paths.release, self._handle)
+
+    def _write(self, data: Bytes) -> int:
+        write = Handle.write if isinstance(data, bytes) else write_borrowed
+        with self._locked():
+            self._require(self.writable(), "writing")
+            offset = APPEND if "a" in self.mode else self._position
+            self._run(lambda _, handle: write(handle, offset, data))
+            self._position = APPEND if offset == APPEND else offset + len(data)
+        return len(data)
 
     def _size(self) -> int:
         return self._run(lambda filesystem, handle: filesystem.stat(handle.file.inode)).size
@@ -180,6 +224,12 @@ class File(io.RawIOBase):
         return self._link.run(self._volume, on_own_filesystem)
 
 
+def _offset(offset: int) -> int:
+    if operator.index(offset) < 0:
+        raise InvalidArgument("the offset cannot be negative")
+    return operator.index(offset)
+
+
 def _read_bytes(read_into: Callable[[memoryview], int], size: int) -> bytes:
     """Build `bytes` in place: BytesIO hands over its buffer without a copy."""
     stream = io.BytesIO(bytes(size))
@@ -202,8 +252,3 @@ async def _read_into(handle: Handle, offset: int, into: memoryview) -> int:
 
 async def _reopen(filesystem: FileSystem, inherited: Handle) -> Handle:
     return await filesystem.open(await filesystem.stat(inherited.file.inode), inherited.writable)
-
-
-async def _release(filesystem: FileSystem, handle: Handle) -> None:
-    if filesystem.files.get(handle.file.inode) is handle.file:
-        await filesystem.close(handle)

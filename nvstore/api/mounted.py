@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import threading
 from collections.abc import Callable
 from pathlib import Path
 from types import TracebackType
@@ -61,6 +62,7 @@ class MountedCheckpoint:
         self.world_size = seat.terms.world_size
         self.attempt = seat.terms.attempt
         self.dir: Path
+        self.round_id: int
         self._directory, self._name = split(self.path)
         self._terms = seat.terms
         self._control: ControlFile | None = None
@@ -82,6 +84,7 @@ class MountedCheckpoint:
         except BaseException:
             control.close()
             raise
+        self.round_id = joined.round
         self.dir = self.path.parent / os.fsdecode(staging_name(joined.round))
         return self
 
@@ -105,6 +108,19 @@ class MountedCheckpoint:
         if outcome and caused_by_abort and self.rank not in outcome.at_fault:
             require_not_aborted(outcome, self._name)
 
+    def leave(self) -> None:
+        """Vote, and return without the outcome. The vote counts while this process lives."""
+        control = self._entered()
+        control.send(Finish())
+        threading.Thread(target=_close_when_ready, args=[control], daemon=True).start()
+
+    def abandon(self, reason: str) -> None:
+        """Begin to abort the round, in place of leaving the block."""
+        control = self._entered()
+        with control, contextlib.suppress(Error):
+            if not control.closed:
+                control.send(Finish(reason))
+
     def fileno(self) -> int:
         """A descriptor that polls readable once the round has ended."""
         return self._entered().fileno()
@@ -123,6 +139,11 @@ class MountedCheckpoint:
         if self._outcome is None:
             self._outcome = self._entered().receive(Outcome)
         return self._outcome
+
+
+def _close_when_ready(control: ControlFile) -> None:
+    with control:
+        control.is_ready(None)
 
 
 class MountedCatalog(Catalog):

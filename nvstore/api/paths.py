@@ -102,6 +102,12 @@ async def begin_replacement(filesystem: FileSystem, where: Where) -> tuple[Handl
     return handle, Link(attr.inode, parent, name, replace=True)
 
 
+async def release(filesystem: FileSystem, handle: Handle) -> None:
+    """Close a handle, unless it went with an earlier lease on the volume."""
+    if filesystem.files.get(handle.file.inode) is handle.file:
+        await filesystem.close(handle)
+
+
 def stat_result(attr: Attr) -> os.stat_result:
     times_ns = (attr.atime_ns, attr.mtime_ns, attr.ctime_ns)
     fields: dict[str, float] = {

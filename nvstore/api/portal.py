@@ -3,6 +3,7 @@
 import atexit
 import os
 import signal
+import sys
 import threading
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar, TypeVarTuple
@@ -31,6 +32,8 @@ class _Errand:
         try:
             with self.scope:
                 self.result = await self.function(*self.arguments)
+        except Error as error:
+            self.error = _without_frames(error)
         except Exception as error:
             self.error = error
         finally:
@@ -39,20 +42,28 @@ class _Errand:
             self.done.release()
 
 
+def _without_frames(error: Error) -> Error:
+    """The frames hold views of the caller's buffers, which could then not be closed or resized."""
+    link: BaseException | None = error
+    while link is not None:
+        link.__traceback__, link = None, link.__context__
+    return error
+
+
 class Portal:
     def __init__(self) -> None:
         self.closers: set[Callable[[], Awaitable[None]]] = set()
         """Awaited when the process exits."""
         self.nursery: trio.Nursery
         self._started = threading.Event()
-        self._stopped = False
         self._thread = threading.Thread(target=self._serve, name="nvstore", daemon=True)
         self._thread.start()
         self._started.wait()
+        _close_with_worker(self)
 
     def run(self, function: Callable[[*Arguments], Awaitable[T]], *arguments: *Arguments) -> T:
         """Run a coroutine and wait. On Ctrl-C, cancel it and wait for its end first."""
-        if self._stopped or threading.current_thread() is self._thread:
+        if sys.is_finalizing() or threading.current_thread() is self._thread:
             raise Error("nvstore cannot be called at this point: the process is exiting")
         errand = _Errand(function, arguments)
         try:
@@ -76,13 +87,13 @@ class Portal:
         self, function: Callable[[*Arguments], Awaitable[Any]], *arguments: *Arguments
     ) -> None:
         """Run a coroutine without waiting, and ignore its errors. Safe in a finalizer."""
-        if not self._stopped:
+        if not sys.is_finalizing():
             self._token.run_sync_soon(self.nursery.start_soon, _Errand(function, arguments).run)
 
-    def stop(self) -> None:
+    def close_all(self) -> None:
+        """End every lease. An exit handler that runs later may still take a new one."""
         for closer in list(self.closers):
             self.run(closer)
-        self._stopped = True
 
     def _serve(self) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM, signal.SIGALRM})
@@ -121,9 +132,23 @@ def _reset_in_child() -> None:
 
 
 @atexit.register
-def _stop_at_exit() -> None:
+def _close_at_exit() -> None:
     if _current is not None:
-        _current.stop()
+        _current.close_all()
+
+
+def _close_with_worker(portal: Portal) -> None:
+    """A forked multiprocessing worker, such as a DataLoader's, ends without running `atexit`."""
+    multiprocessing = sys.modules.get("multiprocessing")
+    if multiprocessing is None or multiprocessing.parent_process() is None:
+        return
+
+    def close_unless_in_use() -> None:
+        own = threading.current_thread()
+        if all(thread.daemon or thread is own for thread in threading.enumerate()):
+            portal.close_all()
+
+    multiprocessing.util.Finalize(None, close_unless_in_use, exitpriority=-100)
 
 
 os.register_at_fork(after_in_child=_reset_in_child)

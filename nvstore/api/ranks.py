@@ -90,6 +90,11 @@ def _find_attempt(world_size: int) -> str:
     if (distributed := _torch_distributed()) and distributed.get_world_size() == world_size:
         distributed.broadcast_object_list(nonce, src=0)
         return nonce[0]
+    return launcher_attempt()
+
+
+def launcher_attempt() -> str:
+    """What Slurm or MPI calls this start of the job, or nothing."""
     env = os.environ
     # Under mpirun, the ranks on its own node are in no Slurm step and the others are.
     if env.get("SLURM_JOB_ID") and not env.get("OMPI_COMM_WORLD_RANK"):

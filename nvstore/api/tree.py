@@ -3,16 +3,17 @@
 import contextlib
 import os
 import stat
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar, TypeVarTuple
 
-from nvstore.api import identity, paths
+from nvstore.api import paths
 from nvstore.api.file import File, write_borrowed
 from nvstore.api.link import Link
 from nvstore.api.memory import source_bytes, target_bytes
 from nvstore.api.paths import AnyPath, Where
 from nvstore.base.errors import InvalidArgument, NotADirectory, NotFound
+from nvstore.base.tasks import for_each
 from nvstore.base.text import quoted
 from nvstore.fs.file import Handle
 from nvstore.fs.filesystem import FileSystem
@@ -25,6 +26,7 @@ T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
 
 _MODES = {"rb", "wb", "ab", "xb", "r+b", "w+b", "a+b", "x+b"}
+_FILES_AT_ONCE = 32
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,15 +40,18 @@ class DirEntry:
 class Tree:
     """File modes are recorded but not enforced: whoever holds the key may do anything."""
 
-    def __init__(self, link: Link, volume: str, top: int = ROOT_INODE) -> None:
+    _confirms_opens = True
+
+    def __init__(self, link: Link, volume: str, umask: int) -> None:
         self._link = link
         self._volume = volume
-        self._top = top
-        self._umask = identity.umask()
+        self._top = ROOT_INODE
+        self._umask = umask
 
     def write(self, path: AnyPath, buffer: Any) -> None:
         """Replace a file with the bytes of a buffer or tensor, whole or not at all, durably."""
-        self._run(self._write, self._where(path), source_bytes(buffer))
+        with source_bytes(buffer) as data:
+            self._run(self._write, self._where(path), data)
 
     def read(self, path: AnyPath) -> bytes:
         with self._open(path, "rb", confirm=False) as file:
@@ -56,11 +61,18 @@ class Tree:
         """Fill a buffer or tensor from `offset` on. Return the count, short at the end."""
         if offset < 0:
             raise InvalidArgument("the offset cannot be negative")
-        return self._run(_read_into, self._where(path), offset, target_bytes(buffer))
+        with target_bytes(buffer) as into:
+            return self._run(_read_into, self._where(path), offset, into)
+
+    def read_many(self, paths: Iterable[AnyPath]) -> list[bytearray]:
+        """Read whole files, several at once, and return them in order. Any failure raises."""
+        if isinstance(paths, str | bytes):
+            raise InvalidArgument("read_many takes a list of paths; use read for one")
+        return self._run(_read_many, [self._where(path) for path in paths])
 
     def open(self, path: AnyPath, mode: str = "rb") -> File:
         """Open a binary file. A mode that creates it also creates missing parent directories."""
-        return self._open(path, mode, confirm=True)
+        return self._open(path, mode, self._confirms_opens)
 
     @contextlib.contextmanager
     def replacing(self, path: AnyPath) -> Iterator[File]:
@@ -73,7 +85,7 @@ class Tree:
                 yield file
             self._call(link)
         finally:
-            self._link.start(self._volume, FileSystem.close, keeper)
+            self._link.start(self._volume, paths.release, keeper)
 
     def stat(self, path: AnyPath) -> os.stat_result:
         return paths.stat_result(self._run(paths.resolve, self._where(path)))
@@ -185,6 +197,22 @@ async def _open(filesystem: FileSystem, where: Where, mode: str, confirm: bool) 
 
 async def _duplicate(filesystem: FileSystem, handle: Handle) -> Handle:
     return await filesystem.open(await filesystem.stat(handle.file.inode), writable=False)
+
+
+async def _read_many(filesystem: FileSystem, places: list[Where]) -> list[bytearray]:
+    found = [bytearray()] * len(places)
+
+    async def read_one(index: int) -> None:
+        handle = await paths.open_existing(filesystem, places[index], writable=False)
+        try:
+            data = bytearray((await handle.file.attr_for_reading(0, 0)).size)
+            count = await handle.read_into(0, memoryview(data))
+            found[index] = data if count == len(data) else data[:count]
+        finally:
+            filesystem.release(handle)
+
+    await for_each(read_one, range(len(places)), min(len(places), _FILES_AT_ONCE))
+    return found
 
 
 async def _read_into(filesystem: FileSystem, where: Where, offset: int, into: memoryview) -> int:

@@ -1,10 +1,12 @@
 """A volume, used without a mount."""
 
+from nvstore.api import identity
 from nvstore.api.catalog import Catalog, VolumeCatalog
 from nvstore.api.checkpoint import Checkpoint
+from nvstore.api.directory import Directory
 from nvstore.api.link import Link
 from nvstore.api.paths import AnyPath
-from nvstore.api.ranks import take_seat
+from nvstore.api.ranks import Seat, take_seat
 from nvstore.api.tree import Tree
 from nvstore.protocol.checkpoints import DEFAULT_ROUND_TIMEOUT_S
 from nvstore.protocol.volumes import GetVolume, VolumeInfo
@@ -14,7 +16,7 @@ class Volume(Tree):
     """Thread-safe, and usable after `fork` and through `pickle`."""
 
     def __init__(self, link: Link, name: str) -> None:
-        super().__init__(link, name)
+        super().__init__(link, name, identity.umask())
         self.name = name
         self.checkpoints: Catalog = VolumeCatalog(link, name)
 
@@ -23,6 +25,10 @@ class Volume(Tree):
 
     def info(self) -> VolumeInfo:
         return self._call(GetVolume())
+
+    def open_directory(self, path: AnyPath) -> Directory:
+        """Hold a directory open. `keep`, `overwrite` and `delete` leave a held checkpoint whole."""
+        return Directory(self._link, self.name, self._where(path))
 
     def checkpoint(
         self,
@@ -43,7 +49,11 @@ class Volume(Tree):
         removed, except pinned ones and every `keep_every`th.
         """
         seat = take_seat(rank, world_size, attempt, timeout, keep, keep_every, overwrite)
-        return Checkpoint(self._link, self.name, path, seat)
+        return self.seated(path, seat)
+
+    def seated(self, path: AnyPath, seat: Seat) -> Checkpoint:
+        """Like `checkpoint`, for an adapter that has settled the rank and the terms itself."""
+        return Checkpoint(self._link, self.name, self._where(path), seat)
 
     def latest_checkpoint(self, parent: AnyPath) -> str | None:
         """Return the newest checkpoint's path, or None if there is none. An outage raises."""
