@@ -14,6 +14,8 @@ import trio
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
 
+_BRIEF_S = 0.002
+
 
 class System:
     def now_ns(self) -> int:
@@ -40,3 +42,24 @@ class System:
         trio.lowlevel.start_thread_soon(partial(function, *arguments), deliver)
         result: T = await trio.lowlevel.wait_task_rescheduled(lambda _: trio.lowlevel.Abort.FAILED)
         return result
+
+
+class BriefWork:
+    """Runs small blocking jobs on the caller's own thread, for as long as they prove quick.
+
+    Waking a thread and being woken by it costs more than a fast drive takes to flush. Every
+    other task waits while a job runs, so use this only where they all need that drive anyway.
+    """
+
+    def __init__(self, system: System) -> None:
+        self._system = system
+        self._typical_s = 0.0
+
+    async def run(self, function: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
+        started = trio.current_time()
+        try:
+            if self._typical_s < _BRIEF_S:
+                return function(*arguments)
+            return await self._system.run_blocking(function, *arguments)
+        finally:
+            self._typical_s += (trio.current_time() - started - self._typical_s) / 8

@@ -76,7 +76,7 @@ class FileSystem:
         self.locks = Locks(lease)
         self.rounds = Rounds(self.metadata, lease, self.files, endpoint.system, nursery)
         half_bytes = settings.buffer_bytes // 2
-        self._reads = ReadBuffers(half_bytes, nursery)
+        self._reads = ReadBuffers(half_bytes, self.metadata, self.devices, nursery)
         self._writes = WriteBuffers(lease, self.metadata, self.devices, Budget(half_bytes), nursery)
         lease.on_ended = self._lease_ended
         nursery.start_soon(self._tick)

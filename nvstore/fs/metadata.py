@@ -26,7 +26,7 @@ class Metadata:
         self._lease = lease
         self._caches = caches
         self._frozen = frozen
-        self._prefetch = Prefetch(self.cache.capacity // 4)
+        self.prefetch = Prefetch(self.cache.capacity // 4)
         lease.on_recall = self.cache.recall
 
     @property
@@ -52,7 +52,7 @@ class Metadata:
     def known_child(self, parent: int, name: bytes) -> int | None:
         inode = self.cache.child(parent, name) if self.trusted else None
         if inode:
-            self._prefetch.hit(parent)
+            self.prefetch.hit(parent)
         return inode
 
     async def attr(self, inode: int, max_age_s: float = 0) -> Attr:
@@ -74,8 +74,8 @@ class Metadata:
         if not facts.attrs:
             return None
         directory = self.known_attr(parent)
-        if directory and (request := self._prefetch.miss(directory, name)):
-            self._prefetch.fetched(request, await self.call(request))
+        if directory and (request := self.prefetch.miss(directory, name)):
+            self.prefetch.fetched(request, await self.call(request))
         return self.known_attr(facts.attrs[0].inode) or facts.attrs[0]
 
     async def listing(self, directory: int) -> AsyncIterator[tuple[bytes, Attr]]:

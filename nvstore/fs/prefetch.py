@@ -25,6 +25,17 @@ class Prefetch:
     def __init__(self, fitting_entries: int) -> None:
         self._fitting_entries = fitting_entries
         self._patterns: dict[int, _Pattern] = {}
+        self._successors: dict[int, int] = {}
+        self._next_pages: dict[int, List] = {}
+        self._page_ends: dict[tuple[int, bytes], int] = {}
+
+    def successor(self, inode: int) -> int:
+        """Return the inode whose name came next when its directory was fetched, or 0."""
+        return self._successors.get(inode, 0)
+
+    def page_ahead_of(self, inode: int) -> List | None:
+        """Once, for the file in the middle of a page: the request for the page after."""
+        return self._next_pages.pop(inode, None)
 
     def hit(self, directory: int) -> None:
         if pattern := self._patterns.get(directory):
@@ -47,6 +58,16 @@ class Prefetch:
         return None
 
     def fetched(self, request: List, page: Facts) -> None:
+        if len(self._successors) > 2 * self._fitting_entries:
+            self._successors, self._next_pages, self._page_ends = {}, {}, {}
+        inodes = [entry.inode for entry in page.entries]
+        before = self._page_ends.pop((request.directory, request.after), 0)
+        self._successors.update(zip([before, *inodes], inodes, strict=False))
+        if page.more:
+            last = page.entries[-1]
+            self._page_ends[request.directory, last.name] = last.inode
+            marker = inodes[len(inodes) // 2]
+            self._next_pages[marker] = List(request.directory, last.name, _PAGE_ENTRIES, True)
         pattern = self._patterns.get(request.directory)
         if pattern and pattern.after == request.after:
             pattern.after = page.entries[-1].name if page.more else None

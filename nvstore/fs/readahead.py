@@ -8,6 +8,9 @@ import trio
 from nvstore.base.buffers import BufferPool, Bytes
 from nvstore.base.errors import Error
 from nvstore.base.units import KIB, MIB
+from nvstore.extents.devices import Devices
+from nvstore.fs.metadata import Metadata
+from nvstore.fs.neighbours import SMALL_BYTES, Neighbours
 from nvstore.fs.reader import Reader
 from nvstore.protocol.files import Attr
 from nvstore.protocol.limits import WINDOW_BYTES
@@ -24,8 +27,11 @@ _IDLE_S = 1.0
 class ReadBuffers:
     """The memory that all of a client's readers share."""
 
-    def __init__(self, total_bytes: int, nursery: trio.Nursery) -> None:
+    def __init__(
+        self, total_bytes: int, metadata: Metadata, devices: Devices, nursery: trio.Nursery
+    ) -> None:
         self.pool = BufferPool(total_bytes)
+        self.neighbours = Neighbours(metadata, devices, self.pool.budget, nursery)
         self.nursery = nursery
         self.active: set[Readahead] = set()
 
@@ -39,6 +45,7 @@ class ReadBuffers:
         return self.pool.try_take(size_bytes) if roomy else None
 
     def drop_idle(self) -> None:
+        self.neighbours.drop_idle()
         for readahead in list(self.active):
             readahead.drop_idle(trio.current_time() - _IDLE_S)
 
@@ -79,6 +86,10 @@ class Readahead:
         end = min(offset + size, attr.size)
         if end <= offset:
             return b""
+        if attr.size <= SMALL_BYTES:
+            fetched = await self._buffers.neighbours.read(attr, offset, end)
+            if fetched is not None:
+                return fetched
         if attr.data_version != self._version:
             self.drop_idle(float("inf"))
             self._version = attr.data_version

@@ -25,8 +25,12 @@ _SCALARS = (int, bool, str, bytes)
 
 @dataclass_transform(frozen_default=True)
 def record(cls: type[T]) -> type[T]:
-    """Declare a value that can cross the wire."""
-    return dataclasses.dataclass(frozen=True, slots=True)(cls)
+    """Declare an immutable value that can cross the wire.
+
+    The type checker keeps it immutable: enforcing that at run time too would make it several
+    times as slow to build.
+    """
+    return dataclasses.dataclass(unsafe_hash=True, slots=True)(cls)
 
 
 def encode(value: object) -> bytes:

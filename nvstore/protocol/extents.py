@@ -85,3 +85,25 @@ class Get(Request[Blocks]):
     first_block: int
     block_count: int
     grant: bytes = b""
+
+
+@record
+class BlockRange:
+    key: Key
+    first_block: int
+    block_count: int
+
+
+@record
+class ManyBlocks:
+    checksums: tuple[bytes, ...]
+    """For each range. Empty if it could not be read, and then its part of the payload is zeros."""
+
+
+@request(3, Access.READ)
+class GetMany(Request[ManyBlocks]):
+    """Read ranges that together are no larger than an extent. They follow in order."""
+
+    device: DeviceId
+    ranges: tuple[BlockRange, ...]
+    grant: bytes = b""

@@ -159,6 +159,10 @@ class Rename(Request[Facts]):
     exchange: bool = False
 
 
+NOW_NS = -(1 << 63)
+"""As a time in SetAttr: the server's clock, which stamps every other change."""
+
+
 @request(59, Access.WRITE, Effect.ONCE)
 class SetAttr(Request[Facts]):
     inode: int

@@ -15,19 +15,19 @@ from nvstore_client.fuse import kernel
 from nvstore_client.fuse.errnos import errno_for
 from nvstore_client.fuse.kernel import Capability, Header, Opcode
 from nvstore_client.fuse.library import hook, pyfuse3
+from nvstore_client.fuse.pacing import Pacer
 
 log = logging.getLogger(__name__)
 
 Handler = Callable[[Header, bytes], Awaitable[bytes]]
 """Runs in a task of its own, so it may wait without using up pyfuse3's workers."""
-Shortcut = Callable[[int, memoryview], bytes | None]
-"""Given a node and a body, returns the answer if that takes no waiting."""
+Shortcut = Callable[[int, memoryview], bytes | int | None]
+"""Given a node and a body, returns the answer or an errno, if that takes no waiting."""
 
 _BUFFER_BYTES = 17 * MIB
 """The kernel wants room for its largest write. Pages that no request reaches cost nothing."""
 _BODY_AT = kernel.IN_HEADER.size
 _BACKGROUND_REQUESTS = 64
-_SHORTCUTS_PER_TURN = 64
 
 
 class Channel:
@@ -42,6 +42,8 @@ class Channel:
         self._remote_locks = remote_locks
         self._buffer = aligned(_BUFFER_BYTES)
         self._descriptor = -1
+        self._pacer = Pacer()
+        self._pacer.install()
         hook.install(str(pyfuse3.__file__), self._buffer, self._receive)
 
     def peek(self, body: struct.Struct) -> tuple[Any, ...]:
@@ -54,7 +56,7 @@ class Channel:
 
     def _receive(self, descriptor: int) -> int:
         buffer = self._buffer
-        for _ in range(_SHORTCUTS_PER_TURN):
+        while True:
             try:
                 size = os.readv(descriptor, (buffer,))
             except (BlockingIOError, FileNotFoundError):  # ENOENT: the request was withdrawn.
@@ -66,17 +68,18 @@ class Channel:
                 return 0
             header = Header._make(kernel.IN_HEADER.unpack_from(buffer))
             opcode = header.opcode
-            if shortcut := self.shortcuts.get(opcode):
-                answer = shortcut(header.node, buffer[_BODY_AT:size])
-                if answer is None:
-                    return size
+            shortcut = self.shortcuts.get(opcode)
+            answer = shortcut(header.node, buffer[_BODY_AT:size]) if shortcut else None
+            if isinstance(answer, bytes):
                 self._reply(header.unique, answer)
+            elif answer is not None:
+                self._reply(header.unique, b"", answer)
             elif handler := self.handlers.get(opcode):
                 self.interrupts[header.unique] = trio.Event()
                 self._nursery.start_soon(
                     self._handle, handler, header, bytes(buffer[_BODY_AT:size])
                 )
-                break  # Its task starts before any later request's does.
+                self._pacer.end_turn()  # Its task starts before any later request's does.
             elif opcode == Opcode.INTERRUPT:
                 if interrupted := self.interrupts.get(self.peek(kernel.INTERRUPT_IN)[0]):
                     interrupted.set()
@@ -84,6 +87,8 @@ class Channel:
                 self._negotiate(descriptor, header)
             else:
                 return size
+            if not self._pacer.next_is_ready():
+                break
         return -errno.EINTR
 
     async def _handle(self, handler: Handler, header: Header, body: bytes) -> None:

@@ -3,6 +3,8 @@
 The kernel asks for every name and attribute of every path each time, so these are most requests.
 """
 
+import errno
+
 from nvstore.protocol.files import Attr
 from nvstore_client.fuse.kernel import Opcode
 from nvstore_client.fuse.nodes import CONTROL_BIT
@@ -14,7 +16,15 @@ class Shortcuts:
         self._nodes = mount.nodes
         self._filesystem = mount.filesystem
         self._metadata = mount.filesystem.metadata
-        mount.channel.shortcuts |= {Opcode.LOOKUP: self._lookup, Opcode.GETATTR: self._getattr}
+        mount.channel.shortcuts |= {
+            Opcode.LOOKUP: self._lookup,
+            Opcode.GETATTR: self._getattr,
+            Opcode.IOCTL: self._ioctl,
+        }
+
+    def _ioctl(self, node: int, body: memoryview) -> int | None:
+        """Python asks every file that it opens whether it is a terminal."""
+        return None if node & CONTROL_BIT else errno.ENOTTY
 
     def _lookup(self, node: int, body: memoryview) -> bytes | None:
         inode = self._metadata.known_child(self._nodes.inode(node), bytes(body[:-1]))

@@ -12,7 +12,7 @@ from typing import Any, Generic, Protocol, TypeVar
 import trio
 
 from nvstore.base.errors import Error, InvalidArgument, TryAgain
-from nvstore.base.system import System
+from nvstore.base.system import BriefWork, System
 from nvstore_daemon.meta.db.database import Database, DatabaseFailed
 from nvstore_daemon.meta.db.events import Presence
 from nvstore_daemon.meta.db.transaction import Transaction
@@ -39,6 +39,7 @@ class Settling(Protocol):
 class _Work(Generic[T]):
     operation: Callable[[Transaction], T]
     writes: bool
+    short: bool
     done: trio.Event = field(default_factory=trio.Event)
     tx: Transaction | None = None
     result: Any = None
@@ -58,6 +59,7 @@ class Committer:
         self._db = db
         self._epoch = epoch
         self._system = system
+        self._brief_work = BriefWork(system)
         self._presence = presence
         self._after_commit = after_commit
         self._stamp = epoch << _STAMP_BITS
@@ -67,12 +69,12 @@ class Committer:
         self.settled_stamp = self._stamp
         """Every operation up to this one has had its effects."""
 
-    async def write(self, operation: Callable[[Transaction], T]) -> T:
+    async def write(self, operation: Callable[[Transaction], T], short: bool = True) -> T:
         """Return once it is durable and recalled. Cancelling the caller does not stop it."""
-        return await self._submit(_Work(operation, writes=True))
+        return await self._submit(_Work(operation, True, short))
 
     async def read(self, operation: Callable[[Transaction], T], short: bool = True) -> T:
-        work = _Work(operation, writes=False)
+        work = _Work(operation, False, short)
         if not (short and self._db.embedded) or self._busy or self._queue:
             return await self._submit(work)
         self._transact([work])
@@ -86,10 +88,14 @@ class Committer:
                 await self._arrived.wait()
             batch, self._queue = self._queue[:_MAX_BATCH], self._queue[_MAX_BATCH:]
             self._busy = True
-            await self._system.run_blocking(self._transact, batch)
+            brief = self._db.embedded and all(work.short for work in batch)
+            await (self._brief_work.run if brief else self._system.run_blocking)(
+                self._transact, batch
+            )
             self._busy = False
             self._finish(batch)
-            await trio.lowlevel.checkpoint_if_cancelled()
+            if self._queue:
+                await trio.lowlevel.checkpoint()
 
     async def _submit(self, work: _Work[T]) -> T:
         self._queue.append(work)

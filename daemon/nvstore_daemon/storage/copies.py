@@ -31,29 +31,40 @@ def write_pieces(disk: Disk, pieces: Iterable[Piece]) -> None:
         disk.write(block, buffers)
 
 
-def read_blocks(
-    disk: Disk, copy: StoredCopy, first_block: int, into: memoryview, checksums: bytes | None
-) -> bytes:
-    """Fill `into`, and return the checksums of the whole copy, reading them unless given."""
-    pieces = _scatter(copy.runs, copy.checksum_blocks + first_block, into)
-    if checksums is None:
-        pieces.insert(0, Piece(copy.runs[0].first_block, aligned(BLOCK_BYTES)))
+class Read(NamedTuple):
+    copy: StoredCopy
+    first_block: int
+    into: memoryview
+    checksums: bytes | None
+    """Of the whole copy. None if they have to be read too."""
+
+
+def read_blocks(disk: Disk, reads: Sequence[Read]) -> list[bytes]:
+    """Fill each buffer, and return the checksums of each whole copy."""
+    pieces, stored = [], []
+    for copy, first_block, into, checksums in reads:
+        pieces += _scatter(copy.runs, copy.checksum_blocks + first_block, into)
+        stored.append(aligned(BLOCK_BYTES) if checksums is None else memoryview(checksums))
+        if checksums is None:
+            pieces.append(Piece(copy.runs[0].first_block, stored[-1]))
     try:
-        for block, buffers in _merge_neighbours(pieces):
+        for block, buffers in _merge_neighbours(sorted(pieces, key=lambda piece: piece.block)):
             disk.read(block, buffers)
     except OSError as error:
         raise Corrupt(f"cannot read a copy on {disk.name}: {error.strerror}") from None
-    if checksums is None:
-        checksums = bytes(pieces[0].buffer[: copy.size_blocks * CHECKSUM_BYTES])
-        if summarize(checksums) != copy.summary:
+    found = []
+    for read, block_of_checksums in zip(reads, stored, strict=True):
+        found.append(bytes(block_of_checksums[: read.copy.size_blocks * CHECKSUM_BYTES]))
+        if read.checksums is None and summarize(found[-1]) != read.copy.summary:
             raise Corrupt(f"the checksums of a copy on {disk.name} are damaged")
-    return checksums
+    return found
 
 
 def is_intact(disk: Disk, copy: StoredCopy) -> bool:
     data = aligned(copy.size_blocks * BLOCK_BYTES)
     try:
-        checksums = read_blocks(disk, copy, 0, data, None if copy.checksum_blocks else copy.summary)
+        known = None if copy.checksum_blocks else copy.summary
+        (checksums,) = read_blocks(disk, [Read(copy, 0, data, known)])
     except Corrupt:
         return False
     return block_checksums([data], copy.extent, copy.shard) == checksums

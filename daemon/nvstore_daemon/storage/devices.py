@@ -57,7 +57,7 @@ async def open_devices(disks: Sequence[Disk], cluster_id: bytes, system: System)
         except Unusable as error:
             refuse(disk, error)
             return
-        store = Store(disk, system, index, allocator, CACHED_COPIES // len(disks))
+        store = Store(disk, system, index, allocator, CACHED_COPIES // len(disks), len(disks) == 1)
         devices.stores[store.id] = store
         log.info(
             "%s is device %s, with %d copies in %s of %s",

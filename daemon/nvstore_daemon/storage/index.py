@@ -105,6 +105,11 @@ class Index:
             return []
         return [key for key, entry in batch if entry != records.RELEASED]
 
+    @property
+    def nearly_full(self) -> bool:
+        """Even a small change may have to compact the log, which takes long."""
+        return self._next_page + 2 > self.superblock.limit_pages
+
     def write(self, change: Change) -> None:
         """Make `change` durable, and with it every write that has finished."""
         released = ((key, records.RELEASED) for key in change.released)

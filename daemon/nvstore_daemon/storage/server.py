@@ -1,24 +1,35 @@
-"""The storage daemon: answers Put and Get for a node's devices."""
+"""The storage daemon: stores and reads copies on a node's devices."""
 
 import contextlib
 import logging
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import trio
 
 from nvstore.base.address import Address
 from nvstore.base.checksum import BLOCK_BYTES, CHECKSUM_BYTES
-from nvstore.base.errors import DeviceFailed, Error, InvalidArgument
-from nvstore.protocol.extents import KEY_BYTES, Blocks, Get, Put
-from nvstore.protocol.request import Done
+from nvstore.base.errors import CopyMissing, Corrupt, DeviceFailed, Error, InvalidArgument
+from nvstore.protocol.extents import (
+    KEY_BYTES,
+    BlockRange,
+    Blocks,
+    Get,
+    GetMany,
+    Key,
+    ManyBlocks,
+    Put,
+)
+from nvstore.protocol.request import Done, Request
 from nvstore.rpc.client import Endpoint
-from nvstore.rpc.server import Call, Server
+from nvstore.rpc.server import Call, Handler, Server
 from nvstore_daemon.storage.agent import Agent
 from nvstore_daemon.storage.config import StorageConfig
 from nvstore_daemon.storage.devices import Devices, keep_sealed, open_devices
 from nvstore_daemon.storage.disk import DirectDisk, Disk
 from nvstore_daemon.storage.format.records import MAX_COPY_BLOCKS, MAX_TAG
+from nvstore_daemon.storage.store import Store
 
 log = logging.getLogger(__name__)
 
@@ -53,9 +64,12 @@ async def serve_disks(
 ) -> None:
     """Serve `disks` in place of the configured devices. Report the bound address once serving."""
     devices = await open_devices(disks, endpoint.cluster.cluster_id, endpoint.system)
-    server = Server(
-        endpoint, {Put: partial(_put, devices), Get: partial(_get, devices)}, config.buffer_bytes
-    )
+    handlers: dict[type[Request[Any]], Handler] = {
+        Put: partial(_put, devices),
+        Get: partial(_get, devices),
+        GetMany: partial(_get_many, devices),
+    }
+    server = Server(endpoint, handlers, config.buffer_bytes)
     listener = await endpoint.network.listen(config.listen)
     with contextlib.closing(listener):
         async with trio.open_nursery() as nursery:
@@ -80,12 +94,42 @@ async def _put(devices: Devices, call: Call, request: Put) -> Done:
 
 
 async def _get(devices: Devices, call: Call, request: Get) -> Blocks:
-    if len(request.key) != KEY_BYTES:
-        raise InvalidArgument(f"a key has {KEY_BYTES} bytes")
-    if not 0 <= request.first_block < request.first_block + request.block_count <= MAX_COPY_BLOCKS:
-        raise InvalidArgument(f"a read is one or more of a copy's {MAX_COPY_BLOCKS} blocks at most")
+    _check_range(request)
     store = devices.require(request.device)
     buffer = await call.borrow(request.block_count * BLOCK_BYTES)
     checksums = await store.get(request.key, request.first_block, buffer)
     call.reply_payload = [buffer]
     return Blocks(checksums)
+
+
+async def _get_many(devices: Devices, call: Call, request: GetMany) -> ManyBlocks:
+    for asked in request.ranges:
+        _check_range(asked)
+    total_blocks = sum(asked.block_count for asked in request.ranges)
+    if not 0 < total_blocks <= MAX_COPY_BLOCKS:
+        raise InvalidArgument(f"a batch reads from 1 to {MAX_COPY_BLOCKS} blocks")
+    store = devices.require(request.device)
+    rest = await call.borrow(total_blocks * BLOCK_BYTES)
+    call.reply_payload, wanted = [rest], []
+    for asked in request.ranges:
+        size_bytes = asked.block_count * BLOCK_BYTES
+        wanted.append((asked.key, asked.first_block, rest[:size_bytes]))
+        rest = rest[size_bytes:]
+    with contextlib.suppress(CopyMissing, Corrupt):
+        return ManyBlocks(tuple(await store.get_many(wanted)))
+    return ManyBlocks(tuple([await _get_or_blank(store, *one) for one in wanted]))
+
+
+async def _get_or_blank(store: Store, key: Key, first_block: int, into: memoryview) -> bytes:
+    try:
+        return await store.get(key, first_block, into)
+    except (CopyMissing, Corrupt):
+        into[:] = bytes(len(into))  # The buffer still holds somebody else's blocks.
+        return b""
+
+
+def _check_range(asked: Get | BlockRange) -> None:
+    if len(asked.key) != KEY_BYTES:
+        raise InvalidArgument(f"a key has {KEY_BYTES} bytes")
+    if not 0 <= asked.first_block < asked.first_block + asked.block_count <= MAX_COPY_BLOCKS:
+        raise InvalidArgument(f"a read is one or more of a copy's {MAX_COPY_BLOCKS} blocks at most")

@@ -7,7 +7,7 @@ write still holds the caller's buffer.
 
 import logging
 from collections import Counter, OrderedDict, deque
-from collections.abc import Callable, Iterable, KeysView
+from collections.abc import Callable, Iterable, KeysView, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar, TypeVarTuple
 
@@ -22,7 +22,7 @@ from nvstore.base.errors import (
     InvalidArgument,
     NoSpace,
 )
-from nvstore.base.system import System
+from nvstore.base.system import BriefWork, System
 from nvstore.base.units import KIB
 from nvstore.protocol.extents import Key, Put
 from nvstore_daemon.storage import copies
@@ -43,6 +43,7 @@ CACHED_COPIES = 4096
 
 _GROUPED_BYTES = 256 * KIB
 """Up to this size, data is written with its group's records, which saves a thread hand-off."""
+_BRIEF_BYTES = 64 * KIB
 _MAX_READS = 32
 _MAX_WRITES = 8
 
@@ -75,7 +76,11 @@ class Store:
         index: Index,
         allocator: Allocator,
         cached_copies: int = CACHED_COPIES,
+        sole_device: bool = False,
     ) -> None:
+        # With other devices to serve, the daemon must not wait on this one even briefly.
+        self._brief_work = BriefWork(system) if sole_device else None
+        self._threads = 0
         self.id = index.superblock.device
         self.name = disk.name
         self.capacity_bytes = capacity_bytes(index.superblock)
@@ -133,24 +138,35 @@ class Store:
 
     async def get(self, key: Key, first_block: int, into: memoryview) -> bytes:
         """Fill `into`, and return the stored checksums of those blocks for the reader to check."""
+        return (await self.get_many([(key, first_block, into)]))[0]
+
+    async def get_many(self, wanted: Sequence[tuple[Key, int, memoryview]]) -> list[bytes]:
+        """Like `get` for each, with neighbours read together. One failure fails them all."""
         self._require_health()
-        if (entry := self._index.entries.get(key)) is None:
-            raise CopyMissing(f"{self.name} does not hold key {key.hex()}")
-        copy = records.unpack_entry(entry)
-        end_block = first_block + len(into) // BLOCK_BYTES
-        if end_block > copy.size_blocks:
-            raise InvalidArgument(f"a read goes past the {copy.size_blocks} blocks of its copy")
-        known = self._checksums.get(entry) if copy.checksum_blocks else copy.summary
-        self._readers[entry] += 1
+        entries, reads = [], []
+        for key, first_block, into in wanted:
+            if (entry := self._index.entries.get(key)) is None:
+                raise CopyMissing(f"{self.name} does not hold key {key.hex()}")
+            copy = records.unpack_entry(entry)
+            if first_block + len(into) // BLOCK_BYTES > copy.size_blocks:
+                raise InvalidArgument(f"a read goes past the {copy.size_blocks} blocks of its copy")
+            known = self._checksums.get(entry) if copy.checksum_blocks else copy.summary
+            entries.append(entry)
+            reads.append(copies.Read(copy, first_block, into, known))
+        self._readers.update(entries)
         try:
-            checksums = await self._in_thread(
-                self._reads, copies.read_blocks, self._disk, copy, first_block, into, known
-            )
+            brief = len(reads) == 1 and len(reads[0].into) <= _BRIEF_BYTES
+            found = await self._run(self._reads, brief, copies.read_blocks, self._disk, reads)
         finally:
-            self._leave(entry)
-        if copy.checksum_blocks:
-            self._cache(entry, checksums)
-        return checksums[first_block * CHECKSUM_BYTES : end_block * CHECKSUM_BYTES]
+            for entry in entries:
+                self._leave(entry)
+        for entry, read, checksums in zip(entries, reads, found, strict=True):
+            if read.copy.checksum_blocks:
+                self._cache(entry, checksums)
+        return [
+            checksums[first * CHECKSUM_BYTES : (first + len(into) // BLOCK_BYTES) * CHECKSUM_BYTES]
+            for (_, first, into, _), checksums in zip(reads, found, strict=True)
+        ]
 
     async def delete(self, keys: Iterable[Key], witness: int) -> None:
         """Return once the keys are durably gone. No release is durable before `witness` is."""
@@ -174,7 +190,7 @@ class Store:
             self._group.pieces += pieces
         else:
             try:
-                await self._in_thread(self._writes, copies.write_pieces, self._disk, pieces)
+                await self._run(self._writes, False, copies.write_pieces, self._disk, pieces)
             except OSError as error:
                 self._fail(error)
         entry = self._group.change.stored[request.key] = records.pack_entry(copy)
@@ -197,12 +213,18 @@ class Store:
     async def _lead(self, group: _Group) -> None:
         try:
             if not self.problem:
-                await self._system.run_blocking(self._write_group, group)
+                await self._blocking(self._is_brief(group), self._write_group, group)
                 self._apply(group.change)
         except Exception as error:  # Whatever it was, the state of the log is now unknown.
             self._fail(error)
         finally:
             group.finished.set()
+
+    def _is_brief(self, group: _Group) -> bool:
+        change = group.change
+        small = sum(len(piece.buffer) for piece in group.pieces) <= _BRIEF_BYTES
+        all_grouped = len(group.pieces) >= len(change.stored)
+        return small and all_grouped and not change.released and not self._index.nearly_full
 
     def _write_group(self, group: _Group) -> None:
         # No flush between data and records: recovery verifies the last batch's copies.
@@ -233,17 +255,32 @@ class Store:
         if len(self._checksums) > self._cached_copies:
             self._checksums.popitem(last=False)
 
-    async def _in_thread(
-        self, limit: trio.Semaphore, function: Callable[[*Arguments], T], *arguments: *Arguments
+    async def _run(
+        self,
+        limit: trio.Semaphore,
+        brief: bool,
+        function: Callable[[*Arguments], T],
+        *arguments: *Arguments,
     ) -> T:
         try:
             limit.acquire_nowait()
         except trio.WouldBlock:
             await limit.acquire()
         try:
-            return await self._system.run_blocking(function, *arguments)
+            return await self._blocking(brief, function, *arguments)
         finally:
             limit.release()
+
+    async def _blocking(
+        self, brief: bool, function: Callable[[*Arguments], T], *arguments: *Arguments
+    ) -> T:
+        if brief and self._brief_work and not self._threads:
+            return await self._brief_work.run(function, *arguments)
+        self._threads += 1
+        try:
+            return await self._system.run_blocking(function, *arguments)
+        finally:
+            self._threads -= 1
 
     def _fail(self, error: Exception) -> None:
         """A second flush could report success for data that the first one lost, so never retry."""
