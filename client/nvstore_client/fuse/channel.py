@@ -69,7 +69,10 @@ class Channel:
             header = Header._make(kernel.IN_HEADER.unpack_from(buffer))
             opcode = header.opcode
             shortcut = self.shortcuts.get(opcode)
-            answer = shortcut(header.node, buffer[_BODY_AT:size]) if shortcut else None
+            try:
+                answer = shortcut(header.node, buffer[_BODY_AT:size]) if shortcut else None
+            except Exception as error:
+                answer = errno_for(error, Opcode(opcode).name.lower())
             if isinstance(answer, bytes):
                 self._reply(header.unique, answer)
             elif answer is not None:
@@ -81,7 +84,8 @@ class Channel:
                 )
                 self._pacer.end_turn()  # Its task starts before any later request's does.
             elif opcode == Opcode.INTERRUPT:
-                if interrupted := self.interrupts.get(self.peek(kernel.INTERRUPT_IN)[0]):
+                interrupted = self.interrupts.get(self.peek(kernel.INTERRUPT_IN)[0])
+                if interrupted is not None:
                     interrupted.set()
             elif opcode == Opcode.INIT:
                 self._negotiate(descriptor, header)
