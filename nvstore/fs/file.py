@@ -4,6 +4,8 @@ import contextlib
 import logging
 from collections.abc import Callable
 
+import trio
+
 from nvstore.base.buffers import Bytes
 from nvstore.base.errors import Error
 from nvstore.fs.readahead import Readahead, ReadBuffers
@@ -28,6 +30,8 @@ class OpenFile:
         self.inode = attr.inode
         self.round = attr.round
         self.handles: set[Handle] = set()
+        self.locking = trio.StrictFIFOLock()
+        """Keeps changes of the file's locks in the order in which they were asked for."""
         self.reader = Reader(writes.metadata, writes.devices)
         self.readahead = Readahead(self.reader, reads)
         self.writer = Writer(attr.inode, writes, self.reader.follow, self._note_loss)

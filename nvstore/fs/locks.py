@@ -1,6 +1,8 @@
 """Taking and dropping locks. The server decides; this remembers who may hold one."""
 
+import contextlib
 import errno
+from dataclasses import replace
 
 import trio
 
@@ -11,15 +13,14 @@ from nvstore.protocol.locks import END_OF_FILE, AwaitLock, Lock, LockMode, SetLo
 
 _RELEASE_LAG_S = 0.05
 """A kernel drops a flock only after `close` has returned, so a taken one gets this long to go."""
+_WITHDRAWAL_S = 1.0
+_WHOLE = (0, END_OF_FILE)
 
 
 class Locks:
     def __init__(self, lease: Lease) -> None:
         self._lease = lease
         self._owners: set[tuple[int, int, bool]] = set()
-
-    def may_hold(self, inode: int, owner: int, flock: bool) -> bool:
-        return (inode, owner, flock) in self._owners
 
     async def test(self, inode: int, lock: Lock) -> Lock | None:
         return (await self._lease.call(TestLock(inode, lock))).lock
@@ -29,23 +30,14 @@ class Locks:
 
         Pending writes are committed first, so that the next holder sees them.
         """
-        key = (file.inode, lock.owner, lock.flock)
-        if lock.mode == LockMode.UNLOCKED and key not in self._owners:
+        if lock.mode == LockMode.UNLOCKED and _key(file, lock) not in self._owners:
             return
-        await file.settle()
-        patient_until = trio.current_time() + _RELEASE_LAG_S
-        while True:
-            if lock.mode != LockMode.UNLOCKED:
-                self._owners.add(key)
-            elif (lock.first, lock.last) == (0, END_OF_FILE):
-                self._owners.discard(key)
-            if (await self._lease.call(SetLock(file.inode, lock))).lock is None:
-                if lock.mode != LockMode.UNLOCKED:
-                    self._owners.add(key)  # A close by another thread may have dropped it.
-                return
+        patient_until = None
+        while not await self._try(file, lock):
             if interrupted is not None:
                 await self._wait(AwaitLock(file.inode, lock), interrupted)
                 continue
+            patient_until = patient_until or trio.current_time() + _RELEASE_LAG_S
             with trio.move_on_at(patient_until) as waiting:
                 if lock.flock:
                     await self._lease.wait(AwaitLock(file.inode, lock))
@@ -57,6 +49,23 @@ class Locks:
         inodes = frozenset(inode for inode, _, _ in self._owners)
         self._owners.clear()
         return inodes
+
+    async def _try(self, file: OpenFile, lock: Lock) -> bool:
+        key = _key(file, lock)
+        async with file.locking:
+            await file.settle()
+            held_before = key in self._owners
+            self._owners.add(key)  # A request whose reply is lost may still have happened.
+            granted = (await self._lease.call(SetLock(file.inode, lock))).lock is None
+            if not granted:
+                holds = held_before and not lock.flock
+            else:
+                holds = lock.mode != LockMode.UNLOCKED or (lock.first, lock.last) != _WHOLE
+            if holds:
+                self._owners.add(key)  # The lease may have been replaced meanwhile.
+            else:
+                self._owners.discard(key)
+            return granted
 
     async def _wait(self, request: AwaitLock, interrupted: trio.Event) -> None:
         failure: Error | None = Error("the wait for a lock was interrupted", errno.EINTR)
@@ -73,5 +82,15 @@ class Locks:
             except Error as error:
                 failure = error
             nursery.cancel_scope.cancel()
-        if failure is not None:
-            raise failure
+        if failure is None:
+            return
+        if failure.errno == errno.EINTR and not request.lock.flock:
+            # Until the server hears that the wait is over, it could take it for half a deadlock.
+            withdrawal = AwaitLock(request.inode, replace(request.lock, mode=LockMode.UNLOCKED))
+            with trio.move_on_after(_WITHDRAWAL_S), contextlib.suppress(Error):
+                await self._lease.call(withdrawal)
+        raise failure
+
+
+def _key(file: OpenFile, lock: Lock) -> tuple[int, int, bool]:
+    return file.inode, lock.owner, lock.flock

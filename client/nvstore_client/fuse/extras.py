@@ -4,6 +4,7 @@ import dataclasses
 import os
 
 from nvstore.base.errors import Unsupported
+from nvstore.fs.file import Handle
 from nvstore.protocol import files
 from nvstore_client.fuse import kernel
 from nvstore_client.fuse.control import Controls
@@ -28,12 +29,18 @@ class ExtraRequests:
             Opcode.TMPFILE: self._tmpfile,
         }
 
+    async def _about_to_change(self, caller: Header, number: int) -> Handle:
+        handle = self._mount.handle(number)
+        await handle.sync()
+        if caller.uid:
+            await self._mount.drop_set_id_bits(handle.file.inode)
+        return handle
+
     async def _fallocate(self, header: Header, body: bytes) -> bytes:
         number, offset, length, mode = kernel.FALLOCATE_IN.unpack_from(body)
         if mode & ~(_KEEP_SIZE | _PUNCH_HOLE | _ZERO_RANGE):
             raise Unsupported("ranges cannot be collapsed or inserted")
-        handle = self._mount.handle(number)
-        await handle.sync()
+        handle = await self._about_to_change(header, number)
         zero, keep_size = bool(mode & (_PUNCH_HOLE | _ZERO_RANGE)), bool(mode & _KEEP_SIZE)
         request = files.Allocate(handle.file.inode, offset, length, zero, keep_size)
         await self._filesystem.metadata.call(request)
@@ -47,8 +54,8 @@ class ExtraRequests:
 
     async def _copy_file_range(self, header: Header, body: bytes) -> bytes:
         source_number, source_offset, number, offset, length = kernel.COPY_IN.unpack_from(body)
-        source, target = self._mount.handle(source_number).file, self._mount.handle(number)
-        await target.sync()
+        source = self._mount.handle(source_number).file
+        target = await self._about_to_change(header, number)
         request = files.CopyRange(
             source.inode, source_offset, target.file.inode, offset, min(length, _MOST_COPIED_BYTES)
         )
@@ -59,15 +66,14 @@ class ExtraRequests:
         size, flags = kernel.SETXATTR_IN.unpack_from(body)
         name, _, value = body[kernel.SETXATTR_IN.size :].partition(b"\0")
         check_xattr_name(name)
-        await self._filesystem.metadata.call(
-            files.SetXattr(
-                self._mount.nodes.inode(header.node),
-                name,
-                value[:size],
-                must_exist=bool(flags & os.XATTR_REPLACE),
-                must_be_new=bool(flags & os.XATTR_CREATE),
-            )
+        request = files.SetXattr(
+            self._mount.nodes.inode(header.node),
+            name,
+            value[:size],
+            must_exist=bool(flags & os.XATTR_REPLACE),
+            must_be_new=bool(flags & os.XATTR_CREATE),
         )
+        await self._filesystem.after_writes(request, request.inode)
         return b""
 
     async def _tmpfile(self, header: Header, body: bytes) -> bytes:

@@ -16,6 +16,7 @@ class Opcode(enum.IntEnum):
     INTERRUPT = 36
     IOCTL = 39
     FALLOCATE = 43
+    READDIRPLUS = 44
     LSEEK = 46
     COPY_FILE_RANGE = 47
     TMPFILE = 51
@@ -35,6 +36,8 @@ WRITE_FROM_CACHE = 1 << 0
 WRITE_KILL_SUIDGID = 1 << 2
 LOCK_IS_FLOCK = 1 << 0
 OPEN_DIRECT_IO = 1 << 0
+SET_ATIME_NOW = 1 << 7
+SET_MTIME_NOW = 1 << 8
 
 
 class Header(NamedTuple):
@@ -52,6 +55,9 @@ OUT_HEADER = struct.Struct("=IiQ")
 
 # Bodies, with only the fields that are used.
 WRITE_IN = struct.Struct("=20xI8xI")  # write_flags, open flags
+SETATTR_IN = struct.Struct("=I")  # valid
+READ_IN = struct.Struct("=QQI")  # fh, offset, size
+DIRENT = struct.Struct("=QQII")  # ino, offset, name length, type; the name follows
 FLUSH_IN = struct.Struct("=16xQ")  # lock_owner
 INTERRUPT_IN = struct.Struct("=Q")  # unique
 LOCK_IN = struct.Struct("=QQQQIII")  # fh, owner, start, end, type, pid, lk_flags

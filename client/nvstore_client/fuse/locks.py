@@ -31,14 +31,14 @@ class LockRequests:
     async def on_close(self, handle: Handle, owner: int) -> None:
         """Closing any descriptor of a file drops the process's fcntl locks on it."""
         owner &= _OWNER_MASK
-        if self._locks.may_hold(handle.file.inode, owner, False):
-            for other in handle.file.handles:
-                self._taken_through.get(other, set()).discard((owner, False))
-            await self._locks.set(handle.file, Lock(owner, False, LockMode.UNLOCKED))
+        # Else a late release of this handle would drop what the process has locked since.
+        self._taken_through.get(handle, set()).discard((owner, False))
+        await self._locks.set(handle.file, Lock(owner, False, LockMode.UNLOCKED))
 
     async def on_release(self, handle: Handle) -> None:
         """What is left belongs to the open file itself: flock and F_OFD_SETLK locks."""
-        for owner, flock in self._taken_through.pop(handle, ()):
+        # fcntl locks go first, ahead of any request from the next file that gets their owner.
+        for owner, flock in sorted(self._taken_through.pop(handle, ()), key=lambda one: one[1]):
             await self._locks.set(handle.file, Lock(owner, flock, LockMode.UNLOCKED))
 
     async def _test(self, header: Header, body: bytes) -> bytes:
@@ -64,5 +64,7 @@ class LockRequests:
     def _parse(self, body: bytes) -> tuple[Handle, Lock]:
         number, owner, first, last, lock_type, pid, flags = kernel.LOCK_IN.unpack_from(body)
         flock, mode = bool(flags & kernel.LOCK_IS_FLOCK), _MODES[lock_type]
-        lock = Lock(owner & _OWNER_MASK, flock, mode, first, min(last, END_OF_FILE), pid)
+        # The kernel's name for an open file is given to another before its release arrives.
+        owner = number if flock else owner & _OWNER_MASK
+        lock = Lock(owner, flock, mode, first, min(last, END_OF_FILE), pid)
         return self._mount.handle(number), lock

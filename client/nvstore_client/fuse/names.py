@@ -3,6 +3,7 @@
 import errno
 import os
 import stat
+from collections.abc import Sequence
 
 from nvstore.base.errors import Error, InvalidArgument, NameTooLong, NotFound, Stale, Unsupported
 from nvstore.base.text import quoted
@@ -10,6 +11,7 @@ from nvstore.protocol import files
 from nvstore.protocol.limits import CONTROL_NAME, MAX_NAME_BYTES
 from nvstore.protocol.nodes import DeviceState
 from nvstore.protocol.volumes import GetVolume
+from nvstore_client.fuse import kernel
 from nvstore_client.fuse.directories import Listing
 from nvstore_client.fuse.errnos import translate_errors
 from nvstore_client.fuse.library import pyfuse3
@@ -45,6 +47,8 @@ class NameOperations(pyfuse3.Operations):
         self._inode = mount.nodes.inode
         self._entry = mount.nodes.entry
         self._listings: dict[int, Listing] = {}
+        self._lingering: set[int] = set()
+        mount.channel.handlers[kernel.Opcode.READDIRPLUS] = self._readdir
 
     @translate_errors
     async def lookup(self, parent_inode: int, name: bytes, ctx: Context) -> Entry:
@@ -58,7 +62,7 @@ class NameOperations(pyfuse3.Operations):
             attr = None
         if attr is None:
             raise NotFound("no such name")
-        return self._entry(await self._filesystem.with_own_writes(attr))
+        return self._mount.nodes.found(await self._filesystem.with_own_writes(attr))
 
     @translate_errors
     async def getattr(self, inode: int, ctx: Context) -> Entry:
@@ -70,15 +74,20 @@ class NameOperations(pyfuse3.Operations):
     async def setattr(
         self, inode: int, attr: Entry, fields: pyfuse3.SetattrFields, fh: int | None, ctx: Context
     ) -> Entry:
+        (valid,) = self._mount.channel.peek(kernel.SETATTR_IN)
+        atime_ns = files.NOW_NS if valid & kernel.SET_ATIME_NOW else _clamped(attr.st_atime_ns)
+        mtime_ns = files.NOW_NS if valid & kernel.SET_MTIME_NOW else _clamped(attr.st_mtime_ns)
         request = files.SetAttr(
             self._inode(inode),
             attr.st_mode if fields.update_mode else None,
             attr.st_uid if fields.update_uid else None,
             attr.st_gid if fields.update_gid else None,
             attr.st_size if fields.update_size else None,
-            _clamped(attr.st_atime_ns) if fields.update_atime else None,
-            _clamped(attr.st_mtime_ns) if fields.update_mtime else None,
+            atime_ns if fields.update_atime else None,
+            mtime_ns if fields.update_mtime else None,
         )
+        if fields.update_size and not fields.update_mode and ctx.uid:
+            await self._mount.drop_set_id_bits(request.inode)
         return self._entry((await self._filesystem.after_writes(request, request.inode)).attrs[0])
 
     @translate_errors
@@ -106,11 +115,17 @@ class NameOperations(pyfuse3.Operations):
 
     @translate_errors
     async def unlink(self, parent_inode: int, name: bytes, ctx: Context) -> None:
-        await self._metadata.call(files.Remove(self._inode(parent_inode), name, directory=False))
+        await self._remove(files.Remove(self._inode(parent_inode), name, directory=False))
 
     @translate_errors
     async def rmdir(self, parent_inode: int, name: bytes, ctx: Context) -> None:
-        await self._metadata.call(files.Remove(self._inode(parent_inode), name, directory=True))
+        await self._remove(files.Remove(self._inode(parent_inode), name, directory=True))
+
+    async def forget(self, inode_list: Sequence[tuple[int, int]]) -> None:
+        for node, _ in inode_list:
+            if not node & CONTROL_BIT and (inode := self._inode(node)) in self._lingering:
+                self._lingering.remove(inode)
+                self._filesystem.lease.holds.remove(inode)
 
     @translate_errors
     async def rename(
@@ -124,7 +139,7 @@ class NameOperations(pyfuse3.Operations):
     ) -> None:
         if flags & ~(pyfuse3.RENAME_NOREPLACE | pyfuse3.RENAME_EXCHANGE):
             raise InvalidArgument("whiteouts are not supported")
-        await self._filesystem.rename(
+        facts = await self._filesystem.rename(
             files.Rename(
                 self._inode(parent_inode_old),
                 name_old,
@@ -134,6 +149,10 @@ class NameOperations(pyfuse3.Operations):
                 bool(flags & pyfuse3.RENAME_EXCHANGE),
             )
         )
+        moved = {entry.inode for entry in facts.entries}
+        for attr in facts.attrs:
+            if attr.is_directory and attr.inode in moved:
+                self._mount.nodes.moves.note_place(attr.inode, attr.parent)
 
     @translate_errors
     async def opendir(self, inode: int, ctx: Context) -> int:
@@ -143,9 +162,9 @@ class NameOperations(pyfuse3.Operations):
         self._listings[number] = Listing(self._mount, directory)
         return number
 
-    @translate_errors
-    async def readdir(self, fh: int, start_id: int, token: pyfuse3.ReaddirToken) -> None:
-        await self._listings[fh].fill(start_id, token)
+    async def _readdir(self, header: kernel.Header, body: bytes) -> bytes:
+        number, offset, size_bytes = kernel.READ_IN.unpack_from(body)
+        return await self._listings[number].read(offset, size_bytes)
 
     @translate_errors
     async def releasedir(self, fh: int) -> None:
@@ -200,7 +219,15 @@ class NameOperations(pyfuse3.Operations):
         self, parent: int, name: bytes, mode: int, ctx: Context, rdev: int = 0, target: bytes = b""
     ) -> Entry:
         request = files.Create(self._inode(parent), name, mode, ctx.uid, ctx.gid, rdev, target)
-        return self._entry((await self._metadata.call(request)).attrs[0])
+        return self._mount.nodes.found((await self._metadata.call(request)).attrs[0])
+
+    async def _remove(self, request: files.Remove) -> None:
+        """The kernel never says that a FIFO or a working directory is in use, only when it is
+        done with one. Until then it is kept from being collected."""
+        attr = (await self._metadata.call(request)).attrs[0]
+        if not (attr.links or attr.is_file or attr.is_symlink or attr.round):
+            self._lingering.add(attr.inode)
+            self._filesystem.lease.holds.add(attr)
 
     async def _control_entry(self, node: int) -> Entry:
         directory = await self._metadata.attr(self._inode(node))

@@ -8,31 +8,36 @@ from nvstore.base.units import MIB
 from nvstore.protocol.files import Attr
 from nvstore_client.fuse import kernel
 from nvstore_client.fuse.library import pyfuse3
+from nvstore_client.fuse.moves import INODE_BITS, Moves
 
 ROOT_NODE = 1
 CONTROL_BIT = 1 << 62
 """Set in the node of a directory's control file."""
 
+_INODE_MASK = (1 << INODE_BITS) - 1
 _IO_BYTES = MIB
 _DIRECTORY_BYTES = 4096
 _FOREVER_S = 1 << 30
+_NO_ENTRY = bytes(kernel.ENTRY_OUT.size + kernel.ATTR.size)
 
 
 class Nodes:
-    """A node is the volume's inode number, except that the mounted directory is node 1.
+    """A node is the volume's inode number, except that the mounted directory is node 1,
+    and see `moves`.
 
     The kernel may cache a snapshot. It caches nothing of a live volume, because a recall would
     then have to wait for it.
     """
 
     def __init__(self, root: int, frozen: bool) -> None:
+        self.moves = Moves()
         self._root = root
         self._life_s = _FOREVER_S if frozen else 0
 
     def inode(self, node: int) -> int:
         if node & CONTROL_BIT:
             raise NotPermitted("a control file cannot be changed")
-        return self._root if node == ROOT_NODE else node
+        return self._root if node == ROOT_NODE else node & _INODE_MASK
 
     def node(self, inode: int) -> int:
         return ROOT_NODE if inode == self._root else inode
@@ -58,12 +63,30 @@ class Nodes:
         entry.st_ctime_ns = attr.ctime_ns
         return entry
 
+    def found(self, attr: Attr) -> pyfuse3.EntryAttributes:
+        """The answer to a lookup. pyfuse3 takes the node from st_ino, which `stat` asks again."""
+        entry = self.entry(attr)
+        entry.st_ino = self._found_node(attr)
+        return entry
+
     def entry_out(self, attr: Attr) -> bytes:
-        node = self.node(attr.inode)
+        node = self._found_node(attr)
         return kernel.ENTRY_OUT.pack(node, self._life_s, self._life_s) + self._packed(attr)
 
     def attr_out(self, attr: Attr) -> bytes:
         return kernel.ATTR_OUT.pack(self._life_s) + self._packed(attr)
+
+    def listed(self, name: bytes, attr: Attr, offset: int) -> bytes:
+        """An entry of a listing. The kernel gets only the attributes that it may cache."""
+        head = self.entry_out(attr) if self._life_s and name != b".." else _NO_ENTRY
+        kind = stat.S_IFMT(attr.mode) >> 12
+        dirent = kernel.DIRENT.pack(self.node(attr.inode), offset, len(name), kind)
+        return head + dirent + name + bytes(-len(name) % 8)
+
+    def _found_node(self, attr: Attr) -> int:
+        if attr.is_directory and attr.inode != self._root:
+            return self.moves.node_of(attr.inode, attr.parent)
+        return self.node(attr.inode)
 
     def _packed(self, attr: Attr) -> bytes:
         return kernel.ATTR.pack(

@@ -2,12 +2,12 @@
 
 import os
 import select
-import stat
 from typing import Any
 
-from nvstore.base.errors import AlreadyExists, NotPermitted, Stale
+from nvstore.base.errors import AlreadyExists, FileTooLarge, NotPermitted, Stale
 from nvstore.fs.file import Handle
 from nvstore.protocol.files import Attr, Create, SetAttr
+from nvstore.protocol.limits import MAX_FILE_BYTES
 from nvstore.protocol.slices import APPEND
 from nvstore_client.fuse import kernel
 from nvstore_client.fuse.control import Controls
@@ -69,8 +69,10 @@ class Operations(NameOperations):
             raise NotPermitted("a control file takes its requests by ioctl")
         if write_flags & kernel.WRITE_FROM_CACHE:
             flags = 0
+        if off + len(buf) > MAX_FILE_BYTES:  # An append would learn that only at its commit.
+            raise FileTooLarge("the file has reached the largest size")
         if write_flags & kernel.WRITE_KILL_SUIDGID:
-            await self._drop_set_id_bits(handle.file.inode)
+            await self._mount.drop_set_id_bits(handle.file.inode)
         await handle.write(APPEND if flags & os.O_APPEND else off, buf)
         if flags & os.O_DSYNC:
             await handle.sync()
@@ -128,12 +130,6 @@ class Operations(NameOperations):
             await self._filesystem.after_writes(SetAttr(attr.inode, size=0), attr.inode)
         attr = await self._filesystem.stat(attr.inode)
         return attr, await self._filesystem.open(attr, _writes(flags))
-
-    async def _drop_set_id_bits(self, inode: int) -> None:
-        mode = (await self._metadata.attr(inode)).mode
-        dropped = mode & (stat.S_ISUID | (stat.S_ISGID if mode & stat.S_IXGRP else 0))
-        if dropped:
-            await self._metadata.call(SetAttr(inode, mode=mode & ~dropped))
 
 
 def _writes(flags: int) -> bool:

@@ -13,7 +13,10 @@ from nvstore.protocol.limits import DEFAULT_IO_TIMEOUT_S
 
 _OPPOSITES = {"ro": "rw", "noexec": "exec", "nosuid": "suid", "nodev": "dev", "sync": "async"}
 _KERNEL_FLAGS = {*_OPPOSITES, *_OPPOSITES.values(), "allow_other", "dirsync"}
-_IGNORED = {"defaults", "_netdev", "auto", "noauto", "nofail", "noatime", "relatime", "nodiratime"}
+_IGNORED = {
+    *("defaults", "_netdev", "auto", "noauto", "nofail", "user", "users", "nouser"),
+    *("noatime", "relatime", "nodiratime", "default_permissions"),
+}
 _VALUED = ("cluster", "subdir", "buffer", "io_timeout", "connect_timeout", "log")
 
 
@@ -30,6 +33,8 @@ class MountOptions:
 
     @classmethod
     def parse(cls, text: str) -> "MountOptions":
+        if "\0" in text:
+            raise InvalidArgument("mount options cannot contain a NUL")
         options = cls()
         for item in filter(None, map(str.strip, text.split(","))):
             name, equals, value = item.partition("=")
@@ -42,7 +47,7 @@ class MountOptions:
                 options.kernel_flags = options.kernel_flags - opposites | {name}
             elif item == "local_locks":
                 options.local_locks = True
-            elif item not in _IGNORED and not item.startswith("x-"):
+            elif item not in _IGNORED and not item.startswith(("x-", "comment=")):
                 raise _unknown(item)
         options.settings("")
         return options

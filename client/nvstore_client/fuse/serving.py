@@ -16,7 +16,7 @@ import trio
 from nvstore.api.places import find_mounts
 from nvstore.base.cluster_file import ClusterFile
 from nvstore.base.errors import Error, NotADirectory, from_os_error
-from nvstore.base.text import quoted
+from nvstore.base.text import printable, quoted
 from nvstore.base.units import MIB
 from nvstore.fs.filesystem import FileSystem, open_filesystem
 from nvstore.protocol import codec
@@ -72,7 +72,8 @@ async def _serve(
 ) -> None:
     settings = options.settings(_identity(directory))
     async with open_filesystem(Endpoint(cluster), volume, settings) as filesystem:
-        operations, channel = await _assemble(filesystem, options)
+        operations, mount = await _assemble(filesystem, options)
+        channel, serving = mount.channel, False
         source = volume if options.subdir == "/" else f"{volume}:{options.subdir}"
         flags = (
             options.kernel_flags - {"rw"} | {"ro"} if filesystem.frozen else options.kernel_flags
@@ -92,12 +93,15 @@ async def _serve(
                         _widen_readahead(directory)
                         log.info("mounted %s at %s", source, quoted(directory))
                         on_ready()
+                        serving = True
                         await anext(signals)
-                        await filesystem.settle_all()
+                        await mount.write_back()
                     nursery.cancel_scope.cancel()
+                serving = False
             finally:
                 channel.close()
-                pyfuse3.close(unmount=True)
+                # After a crash, errors are better than files going to the disk underneath.
+                pyfuse3.close(unmount=not serving)
         if not channel.ready.is_set():
             raise Error("this pyfuse3 does not let nvstore see requests, so locks would not hold")
     log.info("unmounted %s", quoted(directory))
@@ -108,7 +112,7 @@ async def _answer_requests(scope: trio.CancelScope) -> None:
     scope.cancel()
 
 
-async def _assemble(filesystem: FileSystem, options: MountOptions) -> tuple[Operations, Channel]:
+async def _assemble(filesystem: FileSystem, options: MountOptions) -> tuple[Operations, Mount]:
     root = (await filesystem.metadata.call(Resolve(os.fsencode(options.subdir)))).attrs[0]
     if not root.is_directory:
         raise NotADirectory(f"subdir {quoted(options.subdir)} is not a directory")
@@ -120,12 +124,12 @@ async def _assemble(filesystem: FileSystem, options: MountOptions) -> tuple[Oper
     controls = Controls(mount)
     ExtraRequests(mount, controls)
     Shortcuts(mount)
-    return Operations(mount, controls, LockRequests(mount)), channel
+    return Operations(mount, controls, LockRequests(mount)), mount
 
 
 def _identity(directory: Path) -> str:
     boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    return f"{boot} {os.readlink('/proc/self/ns/mnt')} {directory}"
+    return f"{boot} {os.readlink('/proc/self/ns/mnt')} {printable(directory)}"
 
 
 def _widen_readahead(directory: Path) -> None:
@@ -148,8 +152,10 @@ def _log_to(path: Path | None) -> None:
 
 def _detach_from_starter(options: MountOptions) -> None:
     os.write(2, READY)
-    with open(options.log or os.devnull, "ab") as sink:
-        os.dup2(sink.fileno(), 2)
+    # The log is not opened again, as its path may by now lead into this very mount.
+    handler = logging.getLogger().handlers[0]
+    to_file = isinstance(handler, logging.FileHandler) and handler.stream
+    os.dup2((to_file or sys.stdout).fileno(), 2)
     if options.log is None and os.path.exists("/dev/log"):
         syslog = logging.handlers.SysLogHandler("/dev/log", "daemon")
         syslog.ident = f"nvstore[{os.getpid()}]: "

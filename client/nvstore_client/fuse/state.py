@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import stat
 from dataclasses import dataclass, field
 
 import trio
@@ -10,6 +11,7 @@ import trio
 from nvstore.base.errors import Unsupported
 from nvstore.fs.file import Handle
 from nvstore.fs.filesystem import FileSystem
+from nvstore.protocol.files import SetAttr
 from nvstore_client.fuse.channel import Channel
 from nvstore_client.fuse.library import pyfuse3
 from nvstore_client.fuse.nodes import Nodes
@@ -41,11 +43,28 @@ class Mount:
         with contextlib.suppress(FileNotFoundError):
             await trio.to_thread.run_sync(pyfuse3.invalidate_inode, self.nodes.node(inode))
 
+    async def write_back(self) -> None:
+        """Commit all that programs have written, through mappings too."""
+        for inode in {handle.file.inode for handle in self.handles.values() if handle.writable}:
+            with contextlib.suppress(OSError):
+                await self.drop_pages(inode)
+        await self.filesystem.settle_all()
+
+    async def drop_set_id_bits(self, inode: int) -> None:
+        """The kernel does this too, but not for direct writes, and by the mode it last saw."""
+        mode = (await self.filesystem.metadata.attr(inode)).mode
+        dropped = mode & (stat.S_ISUID | (stat.S_ISGID if mode & stat.S_IXGRP else 0))
+        if dropped:
+            await self.filesystem.metadata.call(SetAttr(inode, mode=mode & ~dropped))
+
     def bypasses_page_cache(self, open_flags: int) -> bool:
         """Direct I/O is several times faster, keeps a write in one piece, and is never stale.
 
-        Before Linux 6.6 it rules out shared mappings, so only handles that cannot map use it.
+        Before Linux 6.6 it rules out shared mappings, so only handles that cannot map use it,
+        and those that append: the page cache would cut their writes at the edges of pages.
         """
         if self.filesystem.frozen:
             return False
-        return self.channel.maps_direct_files or open_flags & os.O_ACCMODE == os.O_WRONLY
+        access = open_flags & os.O_ACCMODE
+        appends = access == os.O_RDWR and bool(open_flags & os.O_APPEND)
+        return self.channel.maps_direct_files or access == os.O_WRONLY or appends

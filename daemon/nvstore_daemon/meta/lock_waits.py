@@ -17,7 +17,7 @@ from nvstore_daemon.meta.ops import locks, once
 Owner = tuple[int, int]
 
 _LONGEST_WAIT_S = 5.0
-"""A waiter that was interrupted leaves no word, so each wait ends by itself and is asked again."""
+"""A waiter may go without a word, so each wait ends by itself and is asked again."""
 
 
 @dataclass(slots=True, eq=False)
@@ -45,6 +45,7 @@ class LockWaits:
     async def wait(
         self, committer: Committer, volume: int, origin: Origin, request: AwaitLock
     ) -> None:
+        """Waiting for an unlock returns at once, and withdraws the owner's earlier wait."""
         topic = LocksReleased(volume, request.inode)
         waiter = _Waiter((origin.lease, request.lock.owner))
         self._by_inode.setdefault(topic, set()).add(waiter)

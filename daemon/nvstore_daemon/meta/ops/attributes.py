@@ -5,7 +5,7 @@ import stat
 
 from nvstore.base.errors import AlreadyExists, Error, InvalidArgument, NoSpace
 from nvstore.base.text import quoted
-from nvstore.protocol.files import Facts, GetXattr, ListXattrs, SetAttr, SetXattr, Xattrs
+from nvstore.protocol.files import NOW_NS, Facts, GetXattr, ListXattrs, SetAttr, SetXattr, Xattrs
 from nvstore.protocol.limits import MAX_NAME_BYTES, MAX_XATTR_BYTES, MAX_XATTR_TOTAL_BYTES
 from nvstore_daemon.meta.db import checkpoints, inodes
 from nvstore_daemon.meta.db.transaction import VISIBLE, Transaction
@@ -28,8 +28,8 @@ def set_attr(tx: Transaction, request: SetAttr) -> Facts:
         "mode": None if request.mode is None else stat.S_IFMT(attr.mode) | request.mode & 0o7777,
         "uid": request.uid,
         "gid": request.gid,
-        "atime_ns": request.atime_ns,
-        "mtime_ns": request.mtime_ns,
+        "atime_ns": tx.now_ns if request.atime_ns == NOW_NS else request.atime_ns,
+        "mtime_ns": tx.now_ns if request.mtime_ns == NOW_NS else request.mtime_ns,
     }
     given = {name: changed for name, changed in changes.items() if changed is not None}
     return tx.facts(inodes.update(tx, attr, **given))

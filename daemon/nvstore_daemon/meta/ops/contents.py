@@ -18,9 +18,11 @@ from nvstore_daemon.meta.db import checkpoints, inodes, slices
 from nvstore_daemon.meta.db.database import value
 from nvstore_daemon.meta.db.schema import LIVE
 from nvstore_daemon.meta.db.transaction import Transaction
+from nvstore_daemon.meta.db.versioned import XATTRS
 from nvstore_daemon.meta.ops import admission, holds
 
 _COPY_SLICES = 4096
+_CAPABILITIES = b"security.capability"
 
 
 def check_writable(tx: Transaction, request: CheckWritable) -> Facts:
@@ -104,6 +106,11 @@ def _check_range(offset: int, length: int) -> None:
 def _changed(tx: Transaction, attr: Attr, size: int, grown_bytes: int) -> Attr:
     _check_quota(tx, grown_bytes)
     tx.volume.used_bytes += grown_bytes
+    xattrs = attr.xattrs
+    # A changed program loses its capabilities. The kernel sees to that, except for direct writes.
+    if xattrs and XATTRS.select(tx, XATTRS.by_key, attr.inode, _CAPABILITIES):
+        XATTRS.delete(tx, XATTRS.by_key, attr.inode, _CAPABILITIES)
+        xattrs -= 1
     return inodes.update(
         tx,
         attr,
@@ -111,6 +118,7 @@ def _changed(tx: Transaction, attr: Attr, size: int, grown_bytes: int) -> Attr:
         stored_bytes=attr.stored_bytes + grown_bytes,
         mtime_ns=tx.now_ns,
         data_version=tx.stamp,
+        xattrs=xattrs,
     )
 
 

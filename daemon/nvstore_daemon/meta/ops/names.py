@@ -179,6 +179,8 @@ def _move(tx: Transaction, attr: Attr, source: Attr, target: Attr, name: bytes) 
         round_id = entered
     if checkpoint := checkpoints.topped_by(tx, attr):
         checkpoint.parent, checkpoint.name = target.inode, name
+        if checkpoint.phase == checkpoints.Phase.EXPIRED:  # Whoever renames it means to keep it.
+            checkpoint.phase = checkpoints.Phase.PUBLISHED
         checkpoints.save(tx, checkpoint)
     inodes.update(tx, attr, parent=target.inode if attr.is_directory else 0, round=round_id)
     entries.add(tx, target, name, attr)
