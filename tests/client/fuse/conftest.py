@@ -1,0 +1,71 @@
+import errno
+import inspect
+import multiprocessing
+import os
+import traceback
+
+import pytest
+
+_FORK = multiprocessing.get_context("fork")
+
+
+class Child:
+    """Runs a function in another process. A generator pauses at each `yield` until resumed."""
+
+    def __init__(self, function, arguments):
+        self._pipe, theirs = _FORK.Pipe()
+        self._process = _FORK.Process(target=self._run, args=(theirs, function, arguments))
+        self._process.start()
+        self.pid = self._process.pid
+        theirs.close()
+
+    @staticmethod
+    def _run(pipe, function, arguments):
+        try:
+            result = function(*arguments)
+            for value in result if inspect.isgenerator(result) else [result]:
+                pipe.send((value, None))
+                pipe.recv()
+        except BaseException as error:
+            name = errno.errorcode.get(getattr(error, "errno", 0), "")
+            pipe.send((None, name + traceback.format_exc()))
+        os._exit(0)
+
+    def is_waiting(self, for_s=0.3):
+        return not self._pipe.poll(for_s)
+
+    def result(self, within_s=120):
+        assert self._pipe.poll(within_s), "the child is stuck"
+        value, failure = self._pipe.recv()
+        assert failure is None, failure
+        return value
+
+    def resume(self):
+        self._pipe.send(None)
+        return self
+
+    def kill(self):
+        self._process.kill()
+        self._process.join(30)
+        assert self._process.exitcode is not None, "the child cannot be killed"
+
+
+@pytest.fixture
+def spawn():
+    """`spawn(function, *arguments)` starts a Child. Name this fixture after the mounts."""
+    children = []
+
+    def start(function, *arguments):
+        children.append(Child(function, arguments))
+        return children[-1]
+
+    yield start
+    for child in children:
+        child.kill()
+
+
+@pytest.fixture(autouse=True)
+def _usual_umask():
+    before = os.umask(0o022)
+    yield
+    os.umask(before)

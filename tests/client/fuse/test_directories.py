@@ -1,0 +1,79 @@
+import itertools
+import os
+from collections import Counter
+
+import pytest
+
+from nvstore.fs.metadata import PAGE_ENTRIES
+from tests.client.fuse.calls import DirectoryStream, outcome
+
+NAMES = [f"{number:05}" + "x" * (number % 90) for number in range(0, 5 * PAGE_ENTRIES, 2)]
+
+
+@pytest.fixture
+def crowded(pair):
+    for name in NAMES:
+        os.mknod(pair[0] / name)
+    return pair
+
+
+def test_listing_neither_skips_nor_repeats_while_others_change(crowded):
+    a, b = crowded
+    seen, removed = Counter(), set()
+    with DirectoryStream(b) as stream:
+        for position, name in enumerate(stream):
+            seen[name] += 1
+            if position % 25 == 0:
+                for victim in {name, NAMES[-position - 1]} - removed:
+                    (a / victim).unlink()
+                    removed.add(victim)
+                os.mknod(a / f"!behind{position}")
+    assert set(NAMES) - removed <= set(seen)
+    assert set(seen.values()) == {1}
+
+
+def test_positions_stay_valid_while_others_change(crowded):
+    a, b = crowded
+    with DirectoryStream(b) as stream:
+        places = [(stream.tell(), next(stream)) for _ in NAMES]
+        for index in (0, 700, 3, PAGE_ENTRIES, PAGE_ENTRIES - 1, len(NAMES) - 1, 699):
+            stream.seek(places[index][0])
+            assert next(stream) == places[index][1]
+        for _, name in places[:20] + places[590:600]:
+            (a / name).unlink()
+        for index in (600, 1100, 20):
+            stream.seek(places[index][0])
+            assert list(itertools.islice(stream, 550)) == [n for _, n in places[index:][:550]]
+        (a / "new").touch()
+        stream.rewind()
+        assert sorted(stream) == sorted(["new", *NAMES[20:590], *NAMES[600:]])
+        far = places[1100][0]
+    with DirectoryStream(b) as stream:
+        stream.seek(far + (1 << 40))
+        assert list(stream) == []
+
+
+def test_listing_gives_types_and_inode_numbers(pair):
+    a, b = pair
+    (a / "file").touch()
+    (a / "directory").mkdir()
+    (a / "link").symlink_to("file")
+    with os.scandir(b) as entries:
+        found = {e.name: (e.inode(), e.is_dir(), e.is_symlink()) for e in entries}
+    assert found == {
+        name: ((a / name).lstat().st_ino, name == "directory", name == "link")
+        for name in ("file", "directory", "link")
+    }
+
+
+def test_open_directory_that_another_node_removed_is_empty_and_takes_no_names(pair):
+    a, b = pair
+    (a / "d").mkdir()
+    fd = os.open(b / "d", os.O_DIRECTORY)
+    try:
+        (a / "d").rmdir()
+        assert os.listdir(fd) == []
+        assert os.fstat(fd).st_nlink == 0
+        assert outcome(os.mkdir, "new", dir_fd=fd) == "ENOENT"
+    finally:
+        os.close(fd)
