@@ -32,16 +32,13 @@ class Locks:
         """
         if lock.mode == LockMode.UNLOCKED and _key(file, lock) not in self._owners:
             return
-        patient_until = None
+        request = AwaitLock(file.inode, lock)
         while not await self._try(file, lock):
             if interrupted is not None:
-                await self._wait(AwaitLock(file.inode, lock), interrupted)
-                continue
-            patient_until = patient_until or trio.current_time() + _RELEASE_LAG_S
-            with trio.move_on_at(patient_until) as waiting:
-                if lock.flock:
-                    await self._lease.wait(AwaitLock(file.inode, lock))
-            if not lock.flock or waiting.cancelled_caught:
+                await self._wait(request, interrupted)
+            elif lock.flock and await self._goes_soon(request) and await self._try(file, lock):
+                return
+            else:
                 raise TryAgain("the lock is taken")
 
     def forget_all(self) -> frozenset[int]:
@@ -67,6 +64,19 @@ class Locks:
                 self._owners.discard(key)
             return granted
 
+    async def _goes_soon(self, request: AwaitLock) -> bool:
+        with trio.move_on_after(_RELEASE_LAG_S):
+            await self._lease.wait(request)
+            return True
+        await self._withdraw(request)
+        return await self.test(request.inode, request.lock) is None
+
+    async def _withdraw(self, request: AwaitLock) -> None:
+        """Else the server would keep its turn for it, and could take it for half a deadlock."""
+        withdrawal = AwaitLock(request.inode, replace(request.lock, mode=LockMode.UNLOCKED))
+        with trio.move_on_after(_WITHDRAWAL_S), contextlib.suppress(Error):
+            await self._lease.call(withdrawal)
+
     async def _wait(self, request: AwaitLock, interrupted: trio.Event) -> None:
         failure: Error | None = Error("the wait for a lock was interrupted", errno.EINTR)
         async with trio.open_nursery() as nursery:
@@ -84,11 +94,8 @@ class Locks:
             nursery.cancel_scope.cancel()
         if failure is None:
             return
-        if failure.errno == errno.EINTR and not request.lock.flock:
-            # Until the server hears that the wait is over, it could take it for half a deadlock.
-            withdrawal = AwaitLock(request.inode, replace(request.lock, mode=LockMode.UNLOCKED))
-            with trio.move_on_after(_WITHDRAWAL_S), contextlib.suppress(Error):
-                await self._lease.call(withdrawal)
+        if failure.errno == errno.EINTR:
+            await self._withdraw(request)
         raise failure
 
 

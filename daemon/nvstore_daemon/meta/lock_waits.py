@@ -1,6 +1,7 @@
 """Clients that wait for a lock, and the deadlocks among them."""
 
 import errno
+from collections import Counter
 from dataclasses import dataclass, field
 
 import trio
@@ -8,7 +9,7 @@ import trio
 from nvstore.base.errors import Error
 from nvstore.protocol.extents import LeaseId
 from nvstore.protocol.frames import Origin
-from nvstore.protocol.locks import AwaitLock
+from nvstore.protocol.locks import AwaitLock, Lock, LockMode
 from nvstore_daemon.meta.committer import Committer
 from nvstore_daemon.meta.db.events import LocksReleased
 from nvstore_daemon.meta.db.transaction import Transaction
@@ -18,24 +19,38 @@ Owner = tuple[int, int]
 
 _LONGEST_WAIT_S = 5.0
 """A waiter may go without a word, so each wait ends by itself and is asked again."""
+_TURN_S = 0.05
+"""Writers that want the same range are woken this far apart, as only one of them can have it."""
 
 
 @dataclass(slots=True, eq=False)
 class _Waiter:
     owner: Owner
+    lock: Lock
+    give_up_at: float
     blocker: Owner | None = None
-    woken: trio.Event = field(default_factory=trio.Event)
+    woken: bool = False
+    sleep: trio.CancelScope = field(default_factory=trio.CancelScope)
+
+    def wake(self, at: float) -> None:
+        self.blocker, self.woken = None, True
+        self.sleep.deadline = min(at, self.give_up_at)
 
 
 class LockWaits:
     def __init__(self) -> None:
-        self._by_inode: dict[LocksReleased, set[_Waiter]] = {}
+        self._by_inode: dict[LocksReleased, dict[_Waiter, None]] = {}
+        """In order of arrival."""
         self._by_owner: dict[Owner, _Waiter] = {}
 
     def note(self, event: LocksReleased) -> None:
+        now = trio.current_time()
+        ahead: Counter[tuple[bool, int, int]] = Counter()
         for waiter in self._by_inode.get(event, ()):
-            waiter.blocker = None
-            waiter.woken.set()
+            lock = waiter.lock
+            wanted = (lock.flock, lock.first, lock.last)
+            waiter.wake(now + _TURN_S * ahead[wanted])
+            ahead[wanted] += lock.mode == LockMode.EXCLUSIVE
 
     def stop_waiting(self, lease: LeaseId, owner: int) -> None:
         """An owner that sets a lock is evidently not blocked any more."""
@@ -45,24 +60,29 @@ class LockWaits:
     async def wait(
         self, committer: Committer, volume: int, origin: Origin, request: AwaitLock
     ) -> None:
-        """Waiting for an unlock returns at once, and withdraws the owner's earlier wait."""
-        topic = LocksReleased(volume, request.inode)
-        waiter = _Waiter((origin.lease, request.lock.owner))
-        self._by_inode.setdefault(topic, set()).add(waiter)
-        self._by_owner[waiter.owner] = waiter
+        """Waiting for an unlock withdraws the owner's earlier wait, and returns at once."""
+        topic, owner = LocksReleased(volume, request.inode), (origin.lease, request.lock.owner)
+        if request.lock.mode == LockMode.UNLOCKED:
+            if earlier := self._by_owner.get(owner):
+                earlier.wake(trio.current_time())
+            return
+        waiter = _Waiter(owner, request.lock, trio.current_time() + _LONGEST_WAIT_S)
+        waiter.sleep.deadline = waiter.give_up_at
+        self._by_inode.setdefault(topic, {})[waiter] = None
+        self._by_owner[owner] = waiter
         try:
             held = await committer.read(lambda tx: once.perform(tx, _blocker, request, origin))
-            if held is None or waiter.woken.is_set():
+            if held is None:
                 return
-            if not request.lock.flock:
+            if not request.lock.flock and not waiter.woken:
                 waiter.blocker = (held.lease, held.lock.owner)
                 self._refuse_deadlock(waiter)
-            with trio.move_on_after(_LONGEST_WAIT_S):
-                await waiter.woken.wait()
+            with waiter.sleep:
+                await trio.sleep_forever()
         finally:
             if self._by_owner.get(waiter.owner) is waiter:
                 del self._by_owner[waiter.owner]
-            self._by_inode[topic].remove(waiter)
+            del self._by_inode[topic][waiter]
             if not self._by_inode[topic]:
                 del self._by_inode[topic]
 
