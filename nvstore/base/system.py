@@ -15,6 +15,7 @@ T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
 
 _BRIEF_S = 0.002
+_LULL_S = 0.0003
 
 
 class System:
@@ -54,12 +55,23 @@ class BriefWork:
     def __init__(self, system: System) -> None:
         self._system = system
         self._typical_s = 0.0
+        self._ended_at = float("-inf")
+
+    @property
+    def is_quick(self) -> bool:
+        return self._typical_s < _BRIEF_S
+
+    @property
+    def in_lull(self) -> bool:
+        """No job has only just ended, so it is not worth waiting for others to share this one."""
+        return trio.current_time() - self._ended_at > _LULL_S
 
     async def run(self, function: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
         started = trio.current_time()
         try:
-            if self._typical_s < _BRIEF_S:
+            if self.is_quick:
                 return function(*arguments)
             return await self._system.run_blocking(function, *arguments)
         finally:
-            self._typical_s += (trio.current_time() - started - self._typical_s) / 8
+            self._ended_at = trio.current_time()
+            self._typical_s += (self._ended_at - started - self._typical_s) / 8

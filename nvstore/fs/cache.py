@@ -17,9 +17,16 @@ DEFAULT_CAPACITY = 1 << 17
 
 @dataclass(slots=True)
 class _Names:
-    inodes: dict[bytes, int] = field(default_factory=dict)
-    present: int = 0
+    inodes: dict[bytes, tuple[int, int]] = field(default_factory=dict)
+    """The stamp at which each name was learned, and its inode or 0."""
     stamp: int = 0
+    floor: int = 0
+    """Facts up to this stamp may be older than something that is no longer here."""
+    complete: bool = False
+    """Every name of the directory is here, so any other is missing."""
+    version: tuple[int, int] = (0, 0)
+    of_version: set[bytes] = field(default_factory=set)
+    """Names seen in that one state of the directory. Counting those of several proves nothing."""
 
 
 @dataclass(slots=True)
@@ -40,6 +47,8 @@ class Cache:
         self._floor = 0
         """Of an inode that has no node, anything up to this stamp may have been recalled."""
         self._newest = 0
+        self.revision = 0
+        """Rises whenever an answer may have changed."""
 
     def attr(self, inode: int, asked_since: float = float("-inf")) -> Attr | None:
         node = self._nodes.get(inode)
@@ -53,11 +62,11 @@ class Cache:
         node = self._nodes.get(parent)
         if node is None or name.startswith(STAGING_PREFIX):
             return None
-        names = node.names
-        if names is not None and (inode := names.inodes.get(name)) is not None:
-            return inode
-        all_known = node.attr and node.attr.size == (names.present if names else 0)
-        return 0 if all_known else None
+        if node.names is None:
+            return 0 if node.attr and not node.attr.size else None
+        if known := node.names.inodes.get(name):
+            return known[1]
+        return 0 if node.names.complete else None
 
     def small_map(self, attr: Attr) -> FileMap | None:
         node = self._nodes.get(attr.inode)
@@ -66,13 +75,16 @@ class Cache:
 
     def learn(self, facts: Facts, asked_at: float) -> None:
         stamp = facts.stamp
+        self.revision += 1
         self._newest = max(self._newest, stamp)
+        for entry in facts.entries:
+            self._learn_name(entry, stamp)
         for attr in facts.attrs:
             node = self._node(attr.inode)
             if stamp > node.recalled and stamp >= node.stamp:
                 node.attr, node.stamp, node.asked_at = attr, stamp, asked_at
-        for entry in facts.entries:
-            self._learn_name(entry, stamp)
+                if node.names and not node.names.complete and stamp > node.names.floor:
+                    self._count_names(node.names, attr, facts)
         for found in facts.maps:
             if (found.start, found.end) == (0, WINDOW_BYTES) and len(found.slices) <= 8:
                 self._node(found.inode).map = found
@@ -91,6 +103,7 @@ class Cache:
         self._forget(inode, self._newest)
 
     def clear(self) -> None:
+        self.revision += 1
         self._nodes.clear()
         self._name_count, self._floor = 0, self._newest
 
@@ -106,19 +119,36 @@ class Cache:
         node = self._node(entry.parent)
         if stamp <= node.recalled or entry.name.startswith(STAGING_PREFIX):
             return
-        names = node.names = node.names or _Names()
+        if node.names is None:
+            empty = node.attr is not None and not node.attr.size
+            node.names = _Names({}, node.stamp, node.stamp, complete=True) if empty else _Names()
+        names = node.names
         if len(names.inodes) >= self.capacity // 2:
             self._name_count -= len(names.inodes)
-            names = node.names = _Names(stamp=names.stamp)
-        if (old := names.inodes.pop(entry.name, None)) is not None:
-            names.present -= bool(old)
-            self._name_count -= 1
-        if stamp >= names.stamp:  # Else a newer fact may have been about this very name.
-            names.inodes[entry.name], names.stamp = entry.inode, stamp
-            names.present += bool(entry.inode)
-            self._name_count += 1
+            names = node.names = _Names(stamp=names.stamp, floor=names.stamp)
+        old = names.inodes.get(entry.name)
+        if stamp > (old[0] if old else names.floor):
+            names.inodes[entry.name], names.stamp = (stamp, entry.inode), max(stamp, names.stamp)
+            self._name_count += old is None
+
+    def _count_names(self, names: _Names, directory: Attr, facts: Facts) -> None:
+        if names.version != (version := (directory.ctime_ns, directory.size)):
+            names.version, names.of_version = version, set()
+        listed = names.of_version
+        listed.update(
+            entry.name
+            for entry in facts.entries
+            if entry.inode and entry.parent == directory.inode and entry.name in names.inodes
+        )
+        if len(listed) == directory.size:
+            kept = {n: k for n, k in names.inodes.items() if n in listed or k[0] > facts.stamp}
+            self._name_count += len(kept) - len(names.inodes)
+            names.inodes, names.floor, names.complete = kept, facts.stamp, True
+            names.stamp = max(names.stamp, facts.stamp)
+            listed.clear()
 
     def _forget(self, inode: int, stamp: int) -> None:
+        self.revision += 1
         node = self._node(inode)
         self._name_count -= len(node.names.inodes) if node.names else 0
         self._nodes[inode] = _Node(max(stamp, _latest(node)))

@@ -81,6 +81,11 @@ class FileSystem:
         lease.on_ended = self._lease_ended
         nursery.start_soon(self._tick)
 
+    @property
+    def revision(self) -> int:
+        """Rises whenever a cached name or attribute may have gone out of date."""
+        return self.metadata.cache.revision + self._writes.batches_opened
+
     def is_dirty(self, inode: int) -> bool:
         file = self.files.get(inode)
         return file is not None and file.writer.dirty

@@ -42,6 +42,7 @@ class WriteBuffers:
     budget: Budget
     nursery: trio.Nursery
     filling: dict["Writer", Batch] = field(default_factory=dict)
+    batches_opened: int = 0
 
     async def make_room(self, size_bytes: int) -> None:
         """Wait for memory, first sending the largest batches if those still filling hog it."""
@@ -136,6 +137,7 @@ class Writer:
             self.seal()
             batch = shared.filling[self] = Batch(trio.current_time())
             self._batches.append(batch)
+            shared.batches_opened += 1
         batch.add(offset, data)
         if not batch.room_bytes:
             self.seal()

@@ -28,6 +28,7 @@ STALL_S = 10
 
 _BODY_BUDGET_BYTES = 32 * MIB
 _UNCOUNTED_BODY_BYTES = 16 * KIB
+_NO_PAYLOAD = memoryview(b"")
 
 
 @dataclass(slots=True, eq=False)
@@ -43,7 +44,7 @@ class Call:
     peer: Peer
     origin: Origin
     pool: BufferPool
-    payload: memoryview = field(default_factory=lambda: memoryview(b""))
+    payload: memoryview = _NO_PAYLOAD
     reply_payload: Sequence[Bytes] = ()
     borrowed: list[memoryview] = field(default_factory=list)
 

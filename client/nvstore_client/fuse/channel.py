@@ -4,8 +4,9 @@ import errno
 import logging
 import os
 import struct
+import time
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import Any, Protocol
 
 import trio
 
@@ -15,25 +16,36 @@ from nvstore_client.fuse import kernel
 from nvstore_client.fuse.errnos import errno_for
 from nvstore_client.fuse.kernel import Capability, Header, Opcode
 from nvstore_client.fuse.library import hook, pyfuse3
-from nvstore_client.fuse.pacing import Pacer
+from nvstore_client.fuse.pacing import LINGER_S, Pacer
 
 log = logging.getLogger(__name__)
 
 Handler = Callable[[Header, bytes], Awaitable[bytes]]
 """Runs in a task of its own, so it may wait without using up pyfuse3's workers."""
-Shortcut = Callable[[int, memoryview], bytes | int | None]
-"""Given a node and a body, returns the answer or an errno, if that takes no waiting."""
 
 _BUFFER_BYTES = 17 * MIB
 """The kernel wants room for its largest write. Pages that no request reaches cost nothing."""
 _BODY_AT = kernel.IN_HEADER.size
 _BACKGROUND_REQUESTS = 64
+_HEADER_START = struct.Struct("=IIQQ")
+_INIT, _INTERRUPT = int(Opcode.INIT), int(Opcode.INTERRUPT)
+
+
+class Shortcuts(Protocol):
+    canned: dict[bytes, bytes | int]
+    """Answers that the hook gives without returning to Python."""
+
+    def renew(self) -> float:
+        """Drop the canned answers that may be out of date. Return until when the rest hold."""
+
+    def answer(self, opcode: int, node: int, body: memoryview) -> bytes | int | None:
+        """See every other request first. Return its reply or errno, if that takes no waiting."""
 
 
 class Channel:
     def __init__(self, nursery: trio.Nursery, remote_locks: bool) -> None:
         self.handlers: dict[int, Handler] = {}
-        self.shortcuts: dict[int, Shortcut] = {}
+        self.shortcuts: Shortcuts
         self.interrupts: dict[int, trio.Event] = {}
         """For each request that a handler is working on, set if its caller gets a signal."""
         self.ready = trio.Event()
@@ -42,6 +54,7 @@ class Channel:
         self._remote_locks = remote_locks
         self._buffer = aligned(_BUFFER_BYTES)
         self._descriptor = -1
+        self._linger_s = 0.0
         self._pacer = Pacer()
         self._pacer.install()
         hook.install(str(pyfuse3.__file__), self._buffer, self._receive)
@@ -55,45 +68,51 @@ class Channel:
         self._descriptor = -1
 
     def _receive(self, descriptor: int) -> int:
-        buffer = self._buffer
+        """Return the size of a request for pyfuse3, -EINTR if there is none, or 0 at the end."""
+        pacer, shortcuts = self._pacer, self.shortcuts
         while True:
+            canned_until = shortcuts.renew()
             try:
-                size = os.readv(descriptor, (buffer,))
-            except (BlockingIOError, FileNotFoundError):  # ENOENT: the request was withdrawn.
-                break
+                size = hook.take(
+                    descriptor, shortcuts.canned, canned_until, self._linger_s, pacer.turn_end
+                )
             except OSError as error:
                 if error.errno not in (errno.ENODEV, errno.ECONNABORTED):
                     raise
                 pyfuse3.terminate()
                 return 0
-            header = Header._make(kernel.IN_HEADER.unpack_from(buffer))
-            opcode = header.opcode
-            shortcut = self.shortcuts.get(opcode)
-            try:
-                answer = shortcut(header.node, buffer[_BODY_AT:size]) if shortcut else None
-            except Exception as error:
-                answer = errno_for(error, Opcode(opcode).name.lower())
-            if isinstance(answer, bytes):
-                self._reply(header.unique, answer)
-            elif answer is not None:
-                self._reply(header.unique, b"", answer)
-            elif handler := self.handlers.get(opcode):
-                self.interrupts[header.unique] = trio.Event()
-                self._nursery.start_soon(
-                    self._handle, handler, header, bytes(buffer[_BODY_AT:size])
-                )
-                self._pacer.end_turn()  # Its task starts before any later request's does.
-            elif opcode == Opcode.INTERRUPT:
-                interrupted = self.interrupts.get(self.peek(kernel.INTERRUPT_IN)[0])
-                if interrupted is not None:
-                    interrupted.set()
-            elif opcode == Opcode.INIT:
-                self._negotiate(descriptor, header)
-            else:
+            if size > 0 and not self._answer_here(descriptor, size):
                 return size
-            if not self._pacer.next_is_ready():
-                break
-        return -errno.EINTR
+            if size == 0:
+                pacer.found_nothing()
+            if size <= 0 or time.monotonic() > pacer.turn_end:
+                return -errno.EINTR
+
+    def _answer_here(self, descriptor: int, size: int) -> bool:
+        _, opcode, unique, node = _HEADER_START.unpack_from(self._buffer)
+        try:
+            answer = self.shortcuts.answer(opcode, node, self._buffer[_BODY_AT:size])
+        except Exception as error:
+            answer = errno_for(error, f"request {opcode}")
+        if isinstance(answer, bytes):
+            self._reply(unique, answer)
+        elif answer is not None:
+            self._reply(unique, b"", answer)
+        elif handler := self.handlers.get(opcode):
+            header = Header._make(kernel.IN_HEADER.unpack_from(self._buffer))
+            self.interrupts[unique] = trio.Event()
+            body = bytes(self._buffer[_BODY_AT:size])
+            self._nursery.start_soon(self._handle, handler, header, body)
+            self._pacer.end_turn()  # Its task starts before any later request is taken.
+        elif opcode == _INTERRUPT:
+            interrupted = self.interrupts.get(self.peek(kernel.INTERRUPT_IN)[0])
+            if interrupted is not None:
+                interrupted.set()
+        elif opcode == _INIT:
+            self._negotiate(descriptor, size, unique)
+        else:
+            return False
+        return True
 
     async def _handle(self, handler: Handler, header: Header, body: bytes) -> None:
         try:
@@ -111,13 +130,13 @@ class Channel:
             if failure.errno not in (errno.ENOENT, errno.ENODEV, errno.EBADF):  # Nobody is waiting.
                 log.error("the kernel refused an answer: %s", failure)
 
-    def _negotiate(self, descriptor: int, header: Header) -> None:
+    def _negotiate(self, descriptor: int, size: int, unique: int) -> None:
         """Let libfuse answer INIT into a pipe, and pass its answer on with more capabilities."""
-        offered = kernel.offered(bytes(self._buffer[_BODY_AT : header.size]))
+        offered = kernel.offered(bytes(self._buffer[_BODY_AT:size]))
         device, (captured, capturing) = os.dup(descriptor), os.pipe()
         try:
             os.dup2(capturing, descriptor, inheritable=False)
-            hook.process(header.size)
+            hook.process(size)
         finally:
             os.dup2(device, descriptor, inheritable=False)
             os.close(device)
@@ -134,9 +153,10 @@ class Channel:
             raise OSError(refusal, "libfuse refused the kernel's INIT")
         body = answer[kernel.OUT_HEADER.size :]
         self._reply(
-            header.unique,
+            unique,
             kernel.amend_init(body, int(wanted) & offered, unwanted, _BACKGROUND_REQUESTS),
         )
         os.set_blocking(descriptor, False)
+        self._linger_s = LINGER_S
         self.maps_direct_files = bool(offered & Capability.DIRECT_IO_ALLOW_MMAP)
         self.ready.set()

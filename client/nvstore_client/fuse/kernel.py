@@ -9,6 +9,7 @@ class Opcode(enum.IntEnum):
     LOOKUP = 1
     GETATTR = 3
     SETXATTR = 21
+    GETXATTR = 22
     INIT = 26
     GETLK = 31
     SETLK = 32

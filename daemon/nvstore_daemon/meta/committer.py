@@ -71,11 +71,19 @@ class Committer:
 
     async def write(self, operation: Callable[[Transaction], T], short: bool = True) -> T:
         """Return once it is durable and recalled. Cancelling the caller does not stop it."""
-        return await self._submit(_Work(operation, True, short))
+        work, brief = _Work(operation, True, short), self._brief_work
+        if not (self._can_run_now(work) and brief.is_quick and brief.in_lull):
+            return await self._submit(work)
+        try:
+            await brief.run(self._transact, [work])
+        except Superseded:
+            return await self._submit(work)  # Fails again in `run`, which ends the server.
+        self._finish([work])
+        return await self._result(work)
 
     async def read(self, operation: Callable[[Transaction], T], short: bool = True) -> T:
         work = _Work(operation, False, short)
-        if not (short and self._db.embedded) or self._busy or self._queue:
+        if not self._can_run_now(work):
             return await self._submit(work)
         self._transact([work])
         self._finish([work])
@@ -96,6 +104,9 @@ class Committer:
             self._finish(batch)
             if self._queue:
                 await trio.lowlevel.checkpoint()
+
+    def _can_run_now(self, work: _Work[T]) -> bool:
+        return work.short and self._db.embedded and not self._busy and not self._queue
 
     async def _submit(self, work: _Work[T]) -> T:
         self._queue.append(work)

@@ -205,9 +205,15 @@ class Store:
                 await group.finished.wait()
             else:
                 group.has_leader = True
-                async with self._committing:
+                if self._brief_work and self._brief_work.in_lull and not self._committing.locked():
+                    self._committing.acquire_nowait()
+                else:
+                    await self._committing.acquire()
+                try:
                     self._group = _Group()
                     await self._lead(group)
+                finally:
+                    self._committing.release()
         self._require_health()
 
     async def _lead(self, group: _Group) -> None:
