@@ -1,0 +1,67 @@
+"""Before Linux 6.6 a file that can be mapped goes through the page cache."""
+
+import fcntl
+import mmap
+import os
+import subprocess
+import sys
+
+import pytest
+
+from nvstore.base.units import KIB
+from nvstore_client.fuse import mounting
+from tests.client.fuse.calls import opened, outcome
+from tests.client.fuse.exerciser import Exerciser
+from tests.rig import eventually
+
+_SERVE = """
+import sys
+from pathlib import Path
+from nvstore_client.fuse import kernel, mounting
+
+offered = kernel.offered
+kernel.offered = lambda init: offered(init) & ~int(kernel.Capability.DIRECT_IO_ALLOW_MMAP)
+mounting.mount(Path(sys.argv[1]), sys.argv[2], Path(sys.argv[3]), sys.argv[4], foreground=True)
+"""
+
+
+@pytest.fixture
+def old_and_new(cluster, volume, mount_volume, tmp_path):
+    new, log = mount_volume(), f"log={cluster.directory}/mounts.log"
+    command = [sys.executable, "-P", "-c", _SERVE, cluster.path, volume.name, tmp_path, log]
+    with subprocess.Popen(command) as server:
+        try:
+            eventually(lambda: os.path.ismount(tmp_path))
+            yield tmp_path, new
+            mounting.unmount(tmp_path)
+        finally:
+            server.terminate()
+
+
+def test_every_route_to_a_file_shows_the_same_bytes(old_and_new):
+    old, new = old_and_new
+    Exerciser([old / "f", old / "f", new / "f"], seed=0, most_bytes=256 * KIB).run(400)
+
+
+def test_cached_pages_give_way_to_other_nodes_writes(old_and_new):
+    old, new = old_and_new
+    (new / "f").write_bytes(b"one")
+    with opened(old / "f") as fd:
+        assert os.pread(fd, 9, 0) == b"one"
+        (new / "f").write_bytes(b"two")
+        assert os.pread(fd, 9, 0) == b"two"
+        mtime_ns = os.fstat(fd).st_mtime_ns
+        (new / "f").write_bytes(b"six")
+        os.utime(new / "f", ns=(0, mtime_ns))
+        fcntl.flock(fd, fcntl.LOCK_SH)
+        assert os.pread(fd, 9, 0) == b"six"
+
+
+def test_appender_stays_out_of_the_page_cache(old_and_new):
+    old, new = old_and_new
+    with opened(old / "f", os.O_RDWR | os.O_CREAT | os.O_APPEND) as fd:
+        with open(new / "f", "ab") as other:
+            other.write(b"theirs ")
+        os.write(fd, b"ours")
+        assert os.pread(fd, 99, 0) == b"theirs ours"
+        assert outcome(mmap.mmap, fd, 0) == "ENODEV"
