@@ -151,7 +151,8 @@ class Readahead:
     async def _fill(self, attr: Attr, segment: _Segment) -> None:
         try:
             count = await self._reader.read_into(attr, segment.start, segment.buffer)
-            segment.good = count == len(segment.buffer)
+            # A read across two segments of different versions could show half of a write.
+            segment.good = (count, self._reader.version) == (len(segment.buffer), attr.data_version)
         except Error:
             pass  # Only a read of the very bytes at fault should fail, and it will ask for them.
         finally:

@@ -29,6 +29,11 @@ class Reader:
         self._size = 0
         self._mapping = trio.Lock()
 
+    @property
+    def version(self) -> int:
+        """No read that has ended used a newer version of the file than this."""
+        return self._map.version
+
     async def read_into(self, attr: Attr, offset: int, into: memoryview) -> int:
         """Return the count. Up to a window's worth comes from one version, `attr`'s or a newer."""
         end = min(offset + len(into), attr.size)
@@ -72,6 +77,7 @@ class Reader:
                     raise Corrupt(f"no copy of the data is left: {error}") from None
 
     def _find(self, attr: Attr, start: int, end: int) -> _Located | None:
+        attr = self._metadata.cache.attr(attr.inode) or attr  # A long read may have seen a newer.
         if self._map.version != attr.data_version:
             small = self._metadata.cache.small_map(attr)
             if small is None and attr.stored_bytes:

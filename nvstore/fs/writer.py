@@ -30,6 +30,8 @@ ATOMIC_BYTES = MIB
 _LINGER_S = 0.4
 _SLICES_PER_COMMIT = 2048
 _PLACEMENT_TRIES = 5
+_MAP_AGE_S = 0.2
+"""A device map younger than this may not be fetched again."""
 
 
 @dataclass(slots=True)
@@ -189,20 +191,23 @@ class Writer:
                 batch.committed.resolve(None)
 
     async def _offer(self, batches: list[Batch]) -> tuple[Committed, list[Extent]]:
-        for tries_left in reversed(range(_PLACEMENT_TRIES)):
+        for tries in itertools.count(1):
             extents = [batch.extent for batch in batches if batch.extent]
             slices = tuple(piece for batch in batches for piece in batch.slices())
-            request = Commit(self._inode, tuple(extents), slices)
+            request, lease = (
+                Commit(self._inode, tuple(extents), slices),
+                split_key(extents[0].id)[0],
+            )
             try:
-                return await self._shared.metadata.call(
-                    request, split_key(extents[0].id)[0]
-                ), extents
+                return await self._shared.metadata.call(request, only_under=lease), extents
             except Misplaced:
-                if not tries_left or batches[0].committed.settled:
+                if tries == _PLACEMENT_TRIES:
                     raise
-            await trio.sleep(0.2)
+            await trio.sleep(_MAP_AGE_S)
             await self._shared.devices.refresh()
             for batch in batches:
+                if batch.committed.settled:
+                    await batch.committed.get()  # It was lost meanwhile, and this raises why.
                 await self._store(batch)
         raise AssertionError("the last try returns or raises")
 

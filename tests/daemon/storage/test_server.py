@@ -10,7 +10,7 @@ from nvstore.base.address import Address
 from nvstore.base.checksum import BLOCK_BYTES
 from nvstore.base.cluster_file import ClusterFile
 from nvstore.base.errors import CopyMissing, DeviceFailed, InvalidArgument, TryAgain
-from nvstore.protocol.extents import Get
+from nvstore.protocol.extents import BlockRange, Get, GetMany
 from nvstore.protocol.nodes import DeviceOrders, Heartbeat, Orders
 from nvstore.rpc.client import Channel, Endpoint
 from nvstore.rpc.server import Server
@@ -194,3 +194,20 @@ async def test_an_outage_is_logged_once_and_loses_no_key(node, caplog):
     assert (await node.report()).unconfirmed == (key(1),)
     warnings = [record.message for record in caplog.records if record.levelno >= logging.WARNING]
     assert warnings == ["heartbeats are failing: not now"]
+
+
+async def test_a_batch_gives_what_it_can_and_zeros_for_the_rest(node):
+    await node.start()
+    await node.put(1, 3)
+    await node.put(2, 40)
+    ranges = (BlockRange(key(2), 38, 2), BlockRange(key(9), 0, 1), BlockRange(key(1), 1, 1))
+    for wanted in (ranges[::2], ranges):
+        into = memoryview(bytearray(sum(one.block_count for one in wanted) * BLOCK_BYTES))
+        reply = await node.channel.call(GetMany(node.device, wanted), into=[into])
+        assert into[: 2 * BLOCK_BYTES] == content(2, 40)[-2 * BLOCK_BYTES :]
+        assert into[-BLOCK_BYTES:] == content(1, 2)[-BLOCK_BYTES:]
+    assert into[2 * BLOCK_BYTES : 3 * BLOCK_BYTES] == bytes(BLOCK_BYTES)
+    assert [len(checksums) for checksums in reply.checksums] == [8, 0, 4]
+    for senseless in ((), ranges[:1] * 513, (BlockRange(b"k", 0, 1),)):
+        with pytest.raises(InvalidArgument):
+            await node.channel.call(GetMany(node.device, senseless))
