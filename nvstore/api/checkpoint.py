@@ -2,12 +2,13 @@
 
 import os
 import posixpath
+import stat
 from types import TracebackType
 from typing import Self
 
 import trio
 
-from nvstore.api import paths, portal
+from nvstore.api import packer, paths, portal
 from nvstore.api.file import write_borrowed
 from nvstore.api.link import Link
 from nvstore.api.paths import AnyPath, Where
@@ -104,6 +105,12 @@ class Checkpoint(Tree):
         """A new file takes its name at once: a round that lost any bytes is never published."""
         if where.path.endswith(b"/"):
             return await super()._write(filesystem, where, data)
+        if 0 < len(data) <= packer.SMALL_BYTES:
+            copy = data.tobytes()  # The pack goes on if this call is interrupted.
+            parent, name = await paths.locate(filesystem, where, make=True)
+            request = where.create(parent, name, stat.S_IFREG | 0o666)
+            if await packer.create(filesystem, request, copy):
+                return self._joined().count(len(copy))
         try:
             handle = await paths.open_or_create(filesystem, where, exclusive=True, truncate=False)
         except AlreadyExists:

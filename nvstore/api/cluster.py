@@ -7,6 +7,7 @@ from typing import Self, TypeVar
 from nvstore.api.link import Link
 from nvstore.api.volume import Volume
 from nvstore.base.cluster_file import ClusterFile
+from nvstore.base.errors import AccessDenied, Error, InvalidArgument, Unavailable
 from nvstore.base.units import parse_duration, parse_size
 from nvstore.fs.filesystem import split_volume
 from nvstore.fs.settings import DEFAULT_BUFFER_BYTES, DEFAULT_CONNECT_TIMEOUT_S, Settings
@@ -58,8 +59,16 @@ class Cluster:
 
     def volume(self, name: str) -> Volume:
         """Open `VOLUME`, or `VOLUME@SNAPSHOT` to read."""
-        split_volume(name)
+        wanted, _ = split_volume(name)
         volume = Volume(self._link, name)
+        try:
+            if volume.info().name == wanted:
+                return volume
+        except (Unavailable, AccessDenied, InvalidArgument):
+            raise
+        except Error:
+            pass
+        self._link.detach(name)  # The lease may be on a volume that had this name before.
         volume.info()
         return volume
 

@@ -25,6 +25,7 @@ Arguments = TypeVarTuple("Arguments")
 class _Attachment:
     filesystem: Promise[FileSystem] = field(default_factory=Promise)
     calls: set[trio.CancelScope] = field(default_factory=set)
+    opening: trio.CancelScope = field(default_factory=trio.CancelScope)
     closing: trio.Event = field(default_factory=trio.Event)
     closed: trio.Event = field(default_factory=trio.Event)
 
@@ -68,15 +69,18 @@ class _Attachments:
         attachments = [self._by_volume.pop(volume) for volume in volumes]
         for attachment in attachments:
             attachment.closing.set()
+            if not attachment.filesystem.settled:
+                attachment.opening.cancel()
         for attachment in attachments:
             await attachment.closed.wait()
 
     async def _keep(self, volume: str, attachment: _Attachment) -> None:
         try:
-            async with open_filesystem(self._endpoint, volume, self._settings) as filesystem:
-                attachment.filesystem.resolve(filesystem)
-                await attachment.closing.wait()
-                self._cancel_calls(attachment)
+            with attachment.opening:
+                async with open_filesystem(self._endpoint, volume, self._settings) as filesystem:
+                    attachment.filesystem.resolve(filesystem)
+                    await attachment.closing.wait()
+                    self._cancel_calls(attachment)
         except Error as error:
             attachment.filesystem.reject(error)
         except Exception as error:

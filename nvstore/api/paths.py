@@ -89,7 +89,9 @@ async def open_or_create(
     return handle
 
 
-async def begin_replacement(filesystem: FileSystem, where: Where) -> tuple[Handle, Link]:
+async def begin_replacement(
+    filesystem: FileSystem, where: Where, mode: int | None = None
+) -> tuple[Handle, Link]:
     """Open a nameless file, and return the request that puts it in place of the path."""
     parent, name = await locate(filesystem, where, make=True)
     request = where.create(parent, b"", stat.S_IFREG | 0o666)
@@ -98,6 +100,8 @@ async def begin_replacement(filesystem: FileSystem, where: Where) -> tuple[Handl
         raise IsADirectory(f"{quoted(where.path)} is a directory")
     if old and old.is_file:
         request = Create(parent, b"", old.mode, old.uid, old.gid)
+    if mode is not None:
+        request = Create(parent, b"", stat.S_IFREG | stat.S_IMODE(mode), request.uid, request.gid)
     attr, handle = await filesystem.create(request)
     return handle, Link(attr.inode, parent, name, replace=True)
 

@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import threading
+from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar, TypeVarTuple
 
@@ -28,7 +29,7 @@ class _Errand:
         self.done = threading.Lock()
         self.done.acquire()
 
-    async def run(self) -> None:
+    async def run(self, relay: "_Relay | None" = None) -> None:
         try:
             with self.scope:
                 self.result = await self.function(*self.arguments)
@@ -39,7 +40,35 @@ class _Errand:
         finally:
             del self.function, self.arguments  # The caller may resize its buffers on return.
             self.finished = True
-            self.done.release()
+            if relay is None:
+                self.done.release()
+            else:
+                relay.add(self)
+
+
+class _Relay:
+    """Wakes waiting threads one after another, each by the one before.
+
+    A thread that waits for the GIL wakes every 5 ms to ask for it. With a thousand ranks woken at
+    once, that asking would take more time than their work.
+    """
+
+    def __init__(self) -> None:
+        self._finished: deque[_Errand] = deque()
+        self._lock = threading.Lock()
+
+    def add(self, errand: _Errand) -> None:
+        with self._lock:
+            self._finished.append(errand)
+            if len(self._finished) == 1:
+                errand.done.release()
+
+    def wait(self, errand: _Errand) -> None:
+        errand.done.acquire()
+        with self._lock:
+            self._finished.popleft()
+            if self._finished:
+                self._finished[0].done.release()
 
 
 def _without_frames(error: Error) -> Error:
@@ -55,6 +84,9 @@ class Portal:
         self.closers: set[Callable[[], Awaitable[None]]] = set()
         """Awaited when the process exits."""
         self.nursery: trio.Nursery
+        self._relay = _Relay()
+        self._inbox: deque[_Errand] = deque()
+        self._admitting = False
         self._started = threading.Event()
         self._thread = threading.Thread(target=self._serve, name="nvstore", daemon=True)
         self._thread.start()
@@ -63,17 +95,14 @@ class Portal:
 
     def run(self, function: Callable[[*Arguments], Awaitable[T]], *arguments: *Arguments) -> T:
         """Run a coroutine and wait. On Ctrl-C, cancel it and wait for its end first."""
-        if sys.is_finalizing() or threading.current_thread() is self._thread:
-            raise Error("nvstore cannot be called at this point: the process is exiting")
+        caller = threading.get_ident()
+        if sys.is_finalizing() or caller == self._thread.ident:
+            raise Error("nvstore cannot be called from a finalizer, or as the process ends")
         errand = _Errand(function, arguments)
-        try:
-            self._token.run_sync_soon(self.nursery.start_soon, errand.run)
-            errand.done.acquire()
-        except BaseException:
-            self._token.run_sync_soon(errand.scope.cancel)
-            if not errand.finished:
-                errand.done.acquire(timeout=30)
-            raise
+        if caller == threading.main_thread().ident:
+            self._run_alone(errand)
+        else:
+            self._run_among_others(errand)
         error, errand.error = errand.error, None
         if error is not None:
             try:
@@ -94,6 +123,29 @@ class Portal:
         """End every lease. An exit handler that runs later may still take a new one."""
         for closer in list(self.closers):
             self.run(closer)
+
+    def _run_alone(self, errand: _Errand) -> None:
+        """A signal can stop the main thread anywhere, so no other thread may depend on it."""
+        try:
+            self._token.run_sync_soon(self.nursery.start_soon, errand.run)
+            errand.done.acquire()
+        except BaseException:
+            self._token.run_sync_soon(errand.scope.cancel)
+            if not errand.finished:
+                errand.done.acquire(timeout=30)
+            raise
+
+    def _run_among_others(self, errand: _Errand) -> None:
+        self._inbox.append(errand)
+        if not self._admitting:
+            self._admitting = True
+            self._token.run_sync_soon(self._admit)
+        self._relay.wait(errand)
+
+    def _admit(self) -> None:
+        self._admitting = False
+        while self._inbox:
+            self.nursery.start_soon(self._inbox.popleft().run, self._relay)
 
     def _serve(self) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM, signal.SIGALRM})

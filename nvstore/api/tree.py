@@ -75,9 +75,12 @@ class Tree:
         return self._open(path, mode, self._confirms_opens)
 
     @contextlib.contextmanager
-    def replacing(self, path: AnyPath) -> Iterator[File]:
-        """Write a file that takes the name only if the block ends without an error."""
-        handle, link = self._run(paths.begin_replacement, self._where(path))
+    def replacing(self, path: AnyPath, *, mode: int | None = None) -> Iterator[File]:
+        """Write a file that takes the name only if the block ends without an error.
+
+        Its permissions are exactly `mode`, else those of the file it replaces, else the umask's.
+        """
+        handle, link = self._run(paths.begin_replacement, self._where(path), mode)
         file = File(self._link, self._volume, self._adopt(handle), os.fsdecode(path), "w+b")
         keeper = self._run(_duplicate, handle)
         try:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from nvstore.protocol import checkpoints, files, leases, locks, nodes, volumes
+from nvstore.protocol.packs import CreatePacked
 from nvstore.protocol.request import Request
 from nvstore_daemon.meta.ops import (
     attributes,
@@ -12,6 +13,7 @@ from nvstore_daemon.meta.ops import (
     heartbeats,
     maps,
     names,
+    packs,
     paths,
     rounds,
     snapshots,
@@ -56,6 +58,7 @@ OPERATIONS: dict[type[Request[Any]], Operation] = {
     files.CheckWritable: contents.check_writable,
     files.GetMap: maps.get_map,
     files.Commit: contents.commit,
+    CreatePacked: packs.create_packed,
     files.Allocate: contents.allocate,
     files.CopyRange: contents.copy_range,
     files.Seek: maps.seek,

@@ -64,7 +64,7 @@ def allocate(tx: Transaction, request: Allocate) -> Facts:
     _check_range(request.offset, request.length)
     end = request.offset + request.length
     if not request.zero:
-        _check_quota(tx, request.length - attr.stored_bytes)
+        check_quota(tx, request.length - attr.stored_bytes)
     freed = slices.punch(tx, attr.inode, request.offset, end) if request.zero else 0
     size = attr.size if request.keep_size else max(attr.size, end)
     return tx.facts(_changed(tx, attr, size, -freed))
@@ -104,7 +104,7 @@ def _check_range(offset: int, length: int) -> None:
 
 
 def _changed(tx: Transaction, attr: Attr, size: int, grown_bytes: int) -> Attr:
-    _check_quota(tx, grown_bytes)
+    check_quota(tx, grown_bytes)
     tx.volume.used_bytes += grown_bytes
     xattrs = attr.xattrs
     # A changed program loses its capabilities. The kernel sees to that, except for direct writes.
@@ -122,7 +122,7 @@ def _changed(tx: Transaction, attr: Attr, size: int, grown_bytes: int) -> Attr:
     )
 
 
-def _check_quota(tx: Transaction, grown_bytes: int) -> None:
+def check_quota(tx: Transaction, grown_bytes: int) -> None:
     volume = tx.volume
     if grown_bytes <= 0 or not 0 < volume.size_bytes < volume.used_bytes + grown_bytes:
         return
