@@ -1,0 +1,178 @@
+"""Reading items from one data file, straight into the memory of their tensors where it can."""
+
+import io
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import IO, Any
+
+import torch
+from torch.distributed.checkpoint._extension import ExtensionRegistry, StreamTransformExtension
+from torch.distributed.checkpoint.filesystem import _StorageInfo
+from torch.distributed.checkpoint.planner import LoadItemType, LoadPlanner, ReadItem
+
+from nvstore.api.memory import target_bytes
+from nvstore.base.errors import Corrupt, InvalidArgument
+from nvstore.base.text import quoted
+from nvstore.base.units import KIB, MIB
+from nvstore.torch import bounce, layout
+from nvstore.torch.layout import Frame
+from nvstore.torch.sites import RangeFile
+
+_SMALL_BYTES = 128 * KIB
+"""An item up to this size is fetched together with its neighbours, and copied into place."""
+_BATCH_BYTES = 512 * MIB
+_BATCH_SCRATCH_BYTES = 32 * MIB
+
+
+@dataclass(slots=True)
+class Wanted:
+    item: ReadItem
+    stored: _StorageInfo
+    dtype: torch.dtype | None = None
+    shape: tuple[int, ...] = ()
+    """With `dtype`, describes the stored tensor, of which the item may want only a part."""
+
+    def frame(self) -> Frame | None:
+        """Return the frame that a contiguous tensor would have here, if the lengths agree."""
+        if self.dtype is None or self.stored.transform_descriptors:
+            return None
+        frame = layout.frame(self.dtype, self.shape)
+        return frame if frame.total_bytes == self.stored.length else None
+
+    def first_bytes(self) -> int:
+        frame = self.frame() if self.stored.length > _SMALL_BYTES else None
+        return len(frame.head) if frame else self.stored.length
+
+
+class Loader:
+    """Loads in batches of two passes: the start of each item, then the large tensors."""
+
+    def __init__(self, file: RangeFile, planner: LoadPlanner) -> None:
+        self._file = file
+        self._planner = planner
+        self._bounce = bounce.Bounce(self._drain)
+        self._reads: list[tuple[int, memoryview]] = []
+        self._copies: list[tuple[torch.Tensor, torch.Tensor]] = []
+
+    def load(self, wanted: Sequence[Wanted]) -> None:
+        for batch in _batches(sorted(wanted, key=lambda one: one.stored.offset)):
+            started = [self._start(*pair) for pair in zip(batch, self._starts(batch), strict=True)]
+            self._drain()
+            for one, target in zip(batch, started, strict=True):
+                if target is not None:
+                    self._planner.commit_tensor(one.item, target)
+        self._bounce.release()
+
+    def _starts(self, batch: Sequence[Wanted]) -> list[memoryview]:
+        scratch = memoryview(bytearray(sum(one.first_bytes() for one in batch)))
+        starts, used = [], 0
+        runs: list[tuple[int, int, int]] = []
+        for one in batch:
+            offset, start, used = one.stored.offset, used, used + one.first_bytes()
+            starts.append(scratch[start:used])
+            if runs and runs[-1][0] + start - runs[-1][1] == offset:
+                offset, start, _ = runs.pop()
+            runs.append((offset, start, used))
+        self._read([(offset, scratch[start:end]) for offset, start, end in runs])
+        return starts
+
+    def _start(self, one: Wanted, start: memoryview) -> torch.Tensor | None:
+        """Load an item, or queue its reads. Return its tensor if that is yet to be committed."""
+        if one.item.type == LoadItemType.BYTE_IO:
+            self._planner.load_bytes(one.item, _decoded(one, start))
+            return None
+        target = self._planner.resolve_tensor(one.item).detach()
+        if target.shape != one.item.lengths:
+            raise InvalidArgument(
+                f"{one.item.storage_index.fqn} has a part of shape {list(one.item.lengths)}"
+                f" where {list(target.shape)} is wanted"
+            )
+        frame = one.frame()
+        if not frame or start[: len(frame.head)] != frame.head or not layout.is_plain(target):
+            target.copy_(_part(one, self._unpickled(one, start)))
+        elif target.numel() and len(start) == frame.total_bytes:
+            assert one.dtype is not None
+            flat = torch.frombuffer(start[len(frame.head) :][: frame.size_bytes], dtype=torch.uint8)
+            # A copy, because the bytes may not be aligned for the dtype.
+            target.copy_(_part(one, flat.clone().view(one.dtype).view(one.shape)))
+        elif target.numel():
+            self._queue(one, one.stored.offset + len(frame.head), target)
+            return target
+        self._planner.commit_tensor(one.item, target)
+        return None
+
+    def _queue(self, one: Wanted, offset: int, target: torch.Tensor) -> None:
+        assert one.dtype is not None
+        strides, item_bytes = layout.strides(one.shape), one.dtype.itemsize
+        offset += item_bytes * sum(
+            map(math.prod, zip(one.item.storage_offsets, strides, strict=True))
+        )
+        gapless = bounce.span(target.shape, strides) == target.numel()
+        if gapless and target.dtype == one.dtype and layout.is_flat(target):
+            self._reads.append((offset, target_bytes(target)))
+            torch.autograd.graph.increment_version(target)
+            return
+        for distance, piece in bounce.pieces(target, strides, bounce.PIECE_BYTES // item_bytes):
+            flat = self._bounce.take(one.dtype, bounce.span(piece.shape, strides), piece.device)
+            self._reads.append((offset + distance * item_bytes, target_bytes(flat)))
+            self._copies.append((piece, flat.as_strided(piece.shape, strides)))
+
+    def _drain(self) -> None:
+        reads, copies, self._reads, self._copies = self._reads, self._copies, [], []
+        self._read(reads)
+        for target, source in copies:
+            target.copy_(source)
+
+    def _read(self, reads: Sequence[tuple[int, memoryview]]) -> None:
+        if reads and self._file.read_ranges(reads) < sum(len(into) for _, into in reads):
+            raise Corrupt(f"{quoted(self._file.name)} is shorter than the metadata says")
+
+    def _unpickled(self, one: Wanted, start: memoryview) -> torch.Tensor:
+        if len(start) < one.stored.length:
+            start = memoryview(bytearray(one.stored.length))
+            self._read([(one.stored.offset, start)])
+        archive = _decoded(one, start)
+        try:
+            tensor: torch.Tensor = torch.load(archive, map_location="cpu", weights_only=True)
+        except MemoryError:
+            raise
+        except Exception as error:
+            where = f"{one.item.storage_index.fqn} in {quoted(self._file.name)}"
+            raise Corrupt(f"{where} is not a tensor that PyTorch can load") from error
+        return tensor
+
+
+def _batches(wanted: Sequence[Wanted]) -> Iterator[list[Wanted]]:
+    batch: list[Wanted] = []
+    total_bytes = scratch_bytes = 0
+    for one in wanted:
+        batch.append(one)
+        total_bytes += one.stored.length
+        scratch_bytes += one.first_bytes()
+        if total_bytes >= _BATCH_BYTES or scratch_bytes >= _BATCH_SCRATCH_BYTES:
+            yield batch
+            batch, total_bytes, scratch_bytes = [], 0, 0
+    if batch:
+        yield batch
+
+
+def _decoded(one: Wanted, stored: memoryview) -> io.BytesIO:
+    archive = io.BytesIO(stored)
+    if not one.stored.transform_descriptors:
+        return archive
+    stream: IO[bytes] = archive
+    registry: Any = ExtensionRegistry()
+    for extension in registry.from_descriptor_list(one.stored.transform_descriptors):
+        if isinstance(extension, StreamTransformExtension):
+            stream = extension.transform_from(stream)
+    return io.BytesIO(stream.read(-1))
+
+
+def _part(one: Wanted, tensor: torch.Tensor) -> torch.Tensor:
+    for dim, (start, size) in enumerate(
+        zip(one.item.storage_offsets, one.item.lengths, strict=True)
+    ):
+        if size < tensor.shape[dim]:
+            tensor = tensor.narrow(dim, start, size)
+    return tensor

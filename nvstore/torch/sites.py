@@ -1,0 +1,143 @@
+"""Where a checkpoint is: in a volume, reached through the library, or at a path on this host."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any, Protocol, Self
+
+from nvstore.api.catalog import Catalog
+from nvstore.api.checkpoint import Checkpoint
+from nvstore.api.cluster import Cluster
+from nvstore.api.control import require_mounted
+from nvstore.api.link import Link
+from nvstore.api.mounted import MountedCatalog, MountedCheckpoint
+from nvstore.api.places import Place, parse_place
+from nvstore.api.ranges import Copy
+from nvstore.api.ranks import Seat
+from nvstore.api.volume import Volume
+from nvstore.base.cluster_file import ClusterFile
+from nvstore.base.errors import Corrupt, Error, InvalidArgument
+from nvstore.base.text import quoted
+from nvstore.fs.settings import Settings
+from nvstore.torch.local import LocalDirectory
+
+AnyPlace = str | os.PathLike[str]
+AnyCluster = Cluster | str | os.PathLike[str] | None
+Round = Checkpoint | MountedCheckpoint
+
+_links: dict[ClusterFile, Link] = {}
+"""A writer is made for each save. They all share one lease and its connections."""
+
+
+class RangeFile(Protocol):
+    name: str
+
+    def stat(self) -> os.stat_result: ...
+
+    def read_ranges(self, wanted: Iterable[tuple[int, Any]]) -> int: ...
+
+    def lend_ranges(self, lent: Iterable[tuple[int, Any]]) -> None: ...
+
+    def copy_ranges(self, source: Self, copies: Iterable[Copy]) -> None: ...
+
+    def flush(self) -> None: ...
+
+    def close(self) -> None: ...
+
+    def discard(self) -> None: ...
+
+
+class Folder(Protocol):
+    def stat(self, path: str) -> os.stat_result: ...
+
+    def listdir(self) -> list[str]: ...
+
+    def open(self, path: str, mode: str) -> RangeFile: ...
+
+    def close(self) -> None: ...
+
+
+def latest_checkpoint(parent: AnyPlace, *, cluster: AnyCluster = None) -> str | None:
+    """Return the place of the newest checkpoint in a directory, or None. An outage raises."""
+    place = parse(parent)
+    newest = Site(place, cluster).catalog.latest(place.path)
+    return None if newest is None else str(replace(place, path=newest))
+
+
+def parse(spelled: AnyPlace) -> Place:
+    text = os.fspath(spelled)
+    place = parse_place(text)
+    if place.volume is not None:
+        return place
+    volume, colon, path = text.partition(":")
+    if colon and "/" not in volume and not os.path.lexists(text):
+        raise InvalidArgument(f"write {volume}:/{path} for a volume, or ./{text} for this host")
+    return Place(None, os.path.abspath(text))
+
+
+def is_mounted(path: str) -> bool:
+    try:
+        require_mounted(os.fsencode(path))
+    except Error:
+        return False
+    return True
+
+
+def is_place(spelled: AnyPlace) -> bool:
+    try:
+        place = parse(spelled)
+    except Error:
+        return False
+    return place.volume is not None or is_mounted(place.path)
+
+
+class Site:
+    def __init__(self, place: Place, cluster: AnyCluster) -> None:
+        self.place = place
+        self._volume = None if place.volume is None else _open_volume(place.volume, cluster)
+        self.catalog: Catalog = self._volume.checkpoints if self._volume else MountedCatalog()
+
+    def join(self, seat: Seat) -> Round:
+        path = self.place.path
+        joining = self._volume.seated(path, seat) if self._volume else MountedCheckpoint(path, seat)
+        return joining.__enter__()
+
+    def hold(self, path: str) -> Folder:
+        if self._volume:
+            return self._volume.open_directory(path)
+        return LocalDirectory(path).keep_whole()
+
+
+def create(current: Round, name: str) -> RangeFile:
+    if isinstance(current, Checkpoint):
+        return current.open(name, "xb")
+    with LocalDirectory(str(current.dir)) as staging:
+        return staging.open(name, "xb")
+
+
+def write_whole(current: Round, name: str, data: bytes) -> None:
+    file = create(current, name)
+    try:
+        file.lend_ranges([(0, data)])
+        file.flush()
+    finally:
+        file.discard()
+
+
+def read_whole(folder: Folder, name: str) -> bytearray:
+    file = folder.open(name, "rb")
+    try:
+        data = bytearray(file.stat().st_size)
+        if file.read_ranges([(0, data)]) < len(data):
+            raise Corrupt(f"{quoted(name)} shrank while it was read")
+        return data
+    finally:
+        file.close()
+
+
+def _open_volume(name: str, cluster: AnyCluster) -> Volume:
+    if isinstance(cluster, Cluster):
+        return cluster.volume(name)
+    file = ClusterFile.load(cluster)
+    link = _links.get(file) or _links.setdefault(file, Link(file, Settings()))
+    return Cluster(link).volume(name)

@@ -1,0 +1,199 @@
+"""The storage writer: each save is one checkpoint round.
+
+With collectives, the coordinator opens the round while it plans. Every other rank joins, writes
+and votes in `write_data`. The coordinator votes last, in `finish`, once the metadata is durable.
+Without them, each rank does all of that for itself, and waits for the outcome in `finish`.
+
+PyTorch has no hook for a save that fails: it skips `finish`. So a rank that fails aborts the round,
+and the coordinator aborts it when its writer is collected or the place is saved to again.
+"""
+
+import contextlib
+import os
+import pickle
+import uuid
+import weakref
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch.distributed as dist
+from torch.distributed.checkpoint import storage
+from torch.distributed.checkpoint.filesystem import CURRENT_DCP_VERSION
+from torch.distributed.checkpoint.metadata import Metadata, StorageMeta
+from torch.distributed.checkpoint.planner import SavePlan, SavePlanner
+from torch.distributed.checkpoint.staging import AsyncStager
+from torch.distributed.checkpoint.storage import WriteResult
+from torch.futures import Future
+
+from nvstore.api.places import Place
+from nvstore.api.ranks import launcher_attempt, take_seat
+from nvstore.base.errors import InvalidArgument
+from nvstore.protocol.checkpoints import DEFAULT_ROUND_TIMEOUT_S
+from nvstore.torch import layout, sites, staging, ticket
+from nvstore.torch.saving import save_items
+from nvstore.torch.sites import AnyCluster, AnyPlace, Round, Site
+from nvstore.torch.ticket import Ticket
+
+_SUPERSEDED = "began the save again"
+
+_coordinated: "weakref.WeakValueDictionary[Place, Round]" = weakref.WeakValueDictionary()
+
+
+class StorageWriter(storage.StorageWriter, AsyncStager):
+    """Saves to `VOLUME:/path`, or to a path in a mount, whole or not at all.
+
+    After publishing, all but the `keep` newest checkpoints beside it are removed, except pinned
+    ones and every `keep_every`th. An `incremental` save sends only what differs from the newest
+    checkpoint beside it. `world_size` and `attempt` matter only with `use_collectives=False`, and
+    default from the default process group and the launcher.
+    """
+
+    _synchronize_after_execute = False
+
+    def __init__(
+        self,
+        place: AnyPlace,
+        *,
+        keep: int | None = 0,
+        keep_every: int | None = 0,
+        overwrite: bool = False,
+        incremental: bool = False,
+        timeout: float | str = DEFAULT_ROUND_TIMEOUT_S,
+        cluster: AnyCluster = None,
+        world_size: int | None = None,
+        attempt: str | None = None,
+    ) -> None:
+        self._place = sites.parse(place)
+        self._seat = take_seat(
+            0, 1 if world_size is None else world_size, "", timeout, keep, keep_every, overwrite
+        )
+        self._incremental = incremental
+        self._cluster = cluster
+        self._world_size = world_size
+        self._attempt = attempt
+        self._save_id = str(uuid.uuid4())
+        self._rank = 0
+        self._use_collectives = True
+        self._round: Round | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_round": None}
+
+    @property
+    def checkpoint_id(self) -> str:
+        return str(self._place)
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
+        return sites.is_place(checkpoint_id)
+
+    def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
+        if checkpoint_id:
+            self._place = sites.parse(checkpoint_id)
+
+    def storage_meta(self) -> StorageMeta:
+        return StorageMeta(checkpoint_id=self.checkpoint_id, save_id=self._save_id)
+
+    def stage(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+        """Copy the state for `async_save`. The copy is valid while the returned dict lives."""
+        return staging.stage(state_dict)
+
+    def close(self) -> None:
+        """Abort a save that did not finish, and free the memory kept for asynchronous saves."""
+        self._abandon("closed its writer")
+        staging.free_buffers()
+
+    def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
+        self._abandon(_SUPERSEDED)
+        ticket.collect()
+        self._rank = kwargs.get("rank", 0)
+        self._use_collectives = kwargs.get("use_collectives", True)
+
+    def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
+        if self._use_collectives:  # Fails every rank before a round opens, if one cannot connect.
+            Site(self._place, self._cluster)
+        return plan
+
+    def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
+        if not self._use_collectives:
+            return [
+                replace(plan, storage_data=Ticket("", 0, 0, f"__{self._rank}_")) for plan in plans
+            ]
+        if self._world_size not in (None, len(plans)):
+            raise InvalidArgument(f"the world size is {len(plans)}, not {self._world_size}")
+        if earlier := _coordinated.pop(self._place, None):
+            earlier.abandon(_SUPERSEDED)
+        attempt = uuid.uuid4().hex
+        current = self._join(Site(self._place, self._cluster), attempt, len(plans))
+        self._round = _coordinated[self._place] = current
+        return [
+            replace(plan, storage_data=Ticket(attempt, len(plans), current.round_id, f"__{rank}_"))
+            for rank, plan in enumerate(plans)
+        ]
+
+    def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
+        site = Site(self._place, self._cluster)
+        if not self._use_collectives:
+            attempt = launcher_attempt() if self._attempt is None else str(self._attempt)
+            self._round = self._join(site, attempt, self._world_size or _default_world_size())
+        current = self._round or self._join_coordinator(site)
+        with self._aborting_on_error(current):
+            results = save_items(site, current, plan.items, planner, self._incremental)
+            if current is not self._round:
+                current.leave()
+        done: Future[list[WriteResult]] = Future()
+        done.set_result(results)
+        return done
+
+    def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
+        current, self._round = self._round, None
+        if current is None:
+            raise InvalidArgument(
+                "the writer was closed, or used for another save, during this one"
+            )
+        with self._aborting_on_error(current):
+            metadata.version = CURRENT_DCP_VERSION
+            metadata.storage_data = {
+                one.index: one.storage_data for rank in results for one in rank
+            }
+            metadata.storage_meta = self.storage_meta()
+            name = layout.metadata_name(None if self._use_collectives else self._rank)
+            sites.write_whole(current, name, pickle.dumps(metadata))
+        self._save_id = str(uuid.uuid4())
+        current.__exit__(None, None, None)
+
+    def _join(self, site: Site, attempt: str, world_size: int) -> Round:
+        terms = replace(self._seat.terms, attempt=attempt, world_size=world_size)
+        return site.join(replace(self._seat, rank=self._rank, terms=terms))
+
+    def _join_coordinator(self, site: Site) -> Round:
+        invitation = ticket.collect()
+        if invitation is None:
+            raise InvalidArgument("the coordinator's storage writer is not nvstore's")
+        current = self._join(site, invitation.attempt, invitation.world_size)
+        if current.round_id != invitation.round_id:
+            current.abandon("was given another place than the coordinator")
+            raise InvalidArgument(
+                f"rank {self._rank} saves to {self._place}, and the coordinator does not;"
+                " give all ranks the same place"
+            )
+        return current
+
+    @contextlib.contextmanager
+    def _aborting_on_error(self, current: Round) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self._round = None
+            current.__exit__(type(error), error, error.__traceback__)
+            raise
+
+    def _abandon(self, reason: str) -> None:
+        current, self._round = self._round, None
+        if current is not None:
+            current.abandon(reason)
+
+
+def _default_world_size() -> int:
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
