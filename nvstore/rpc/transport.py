@@ -12,7 +12,11 @@ import trio
 from nvstore.base.address import Address
 from nvstore.base.buffers import Bytes, skip_bytes
 from nvstore.base.errors import Error, Unreachable
+from nvstore.base.units import KIB
 
+BULK_BYTES = 64 * KIB
+
+_STEP_BYTES = 512 * KIB
 _MAX_VECTORS = 1024
 _KEEPALIVE = {socket.TCP_KEEPIDLE: 30, socket.TCP_KEEPINTVL: 10, socket.TCP_KEEPCNT: 12}
 _OUT_OF_RESOURCES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
@@ -27,7 +31,7 @@ class Stream(Protocol):
     async def send(self, buffers: Sequence[Bytes]) -> None: ...
 
     async def receive_into(self, buffer: memoryview) -> int:
-        """Wait for at least one byte."""
+        """Wait for at least one byte. A buffer of BULK_BYTES or more must be sure to fill."""
 
     def close(self) -> None: ...
 
@@ -71,6 +75,7 @@ class TcpStream:
         _OPEN_SOCKETS.add(connected)
         self._socket = connected
         self._drained = True
+        self._enough_bytes = 1
         self.peer = peer
         self.local_host: str = connected.getsockname()[0]
 
@@ -90,6 +95,7 @@ class TcpStream:
         try:
             while True:
                 if self._drained and self._socket.fileno() >= 0:
+                    self._wake_for(len(buffer))
                     await trio.lowlevel.wait_readable(self._socket)
                 try:
                     count = self._socket.recv_into(buffer)
@@ -105,6 +111,13 @@ class TcpStream:
 
     def close(self) -> None:
         _close(self._socket)
+
+    def _wake_for(self, expected_bytes: int) -> None:
+        """A large payload arrives in a few large steps rather than many small ones."""
+        enough_bytes = min(expected_bytes, _STEP_BYTES) if expected_bytes >= BULK_BYTES else 1
+        if enough_bytes != self._enough_bytes:
+            self._enough_bytes = enough_bytes
+            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, enough_bytes)
 
     def _broken(self, error: Exception) -> Unreachable:
         cause = getattr(error, "strerror", None) or "closed"
