@@ -20,6 +20,8 @@ class Holds:
         self._counts: Counter[int] = Counter()
         self._rounds: dict[int, int] = {}
         self._reported: set[int] = set()
+        self._unsure: set[int] = set()
+        """Those in a report that got no answer, and so may or may not have been made."""
         self._differing: dict[int, None] = {}
         self._in_flight: dict[int, int] = {}
         self.backlog = False
@@ -64,6 +66,10 @@ class Holds:
             yield opened, closed
             reported.update(opened)
             reported.difference_update(closed)
+            self._unsure.difference_update(batch)
+        except BaseException:
+            self._unsure.update(batch)
+            raise
         finally:
             in_flight, self._in_flight = self._in_flight, {}
             for inode, round_id in in_flight.items():
@@ -71,7 +77,7 @@ class Holds:
                 self._compare(inode)
 
     def _compare(self, inode: int) -> None:
-        if (inode in self._counts) != (inode in self._reported):
+        if (inode in self._counts) != (inode in self._reported) or inode in self._unsure:
             self._differing[inode] = None
             return
         self._differing.pop(inode, None)

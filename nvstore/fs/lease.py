@@ -1,7 +1,6 @@
 """The client's lease: requests that happen once, through outages, and the right to cache."""
 
 import contextlib
-import itertools
 import os
 import socket
 from collections.abc import Callable
@@ -10,8 +9,7 @@ from typing import TypeVar
 
 import trio
 
-from nvstore.base.errors import Error, LeaseEnded, TryAgain, Unavailable, Unreachable
-from nvstore.base.units import format_duration
+from nvstore.base.errors import Error, LeaseEnded, TryAgain, Unreachable
 from nvstore.base.version import VERSION
 from nvstore.extents.keys import KeyRange
 from nvstore.fs.holds import Holds
@@ -21,13 +19,15 @@ from nvstore.protocol.leases import CloseLease, Granted, OpenLease, Renew, Renew
 from nvstore.protocol.limits import CACHE_RIGHT_S, RENEW_INTERVAL_S
 from nvstore.protocol.request import Effect, Request
 from nvstore.rpc.client import Channel, Endpoint
-from nvstore.rpc.patience import persist
+from nvstore.rpc.patience import outage, persist
 
 R = TypeVar("R")
 
-_SERVER = "the metadata server"
+_REMEDY = "; check that `nvstored meta` runs there"
 _RETRY_S = 0.1
 _CLOSE_S = 2.0
+_RECONNECT_S = 10.0
+"""The last renewal can precede an outage by seconds, and the last failure can follow it."""
 
 
 def cut_off() -> LeaseEnded:
@@ -46,9 +46,10 @@ class Lease:
         self.granted: Granted
         self.keys: KeyRange
         self._settings = settings
+        self._server = f"the metadata server at {', '.join(map(str, endpoint.cluster.meta))}"
         self._nursery = nursery
         self._channel = Channel(endpoint, endpoint.cluster.meta, nursery)
-        self._sequences = itertools.count(1)
+        self._next_sequence = 1
         self._unanswered: dict[int, None] = {}
         self._replacing = trio.Lock()
         self._reporting = trio.Lock()
@@ -68,7 +69,9 @@ class Lease:
             mount=self._settings.mount,
         )
         await self._acquire(self._settings.connect_timeout_s)
-        self._terms = replace(self._terms, volume_id=self.granted.volume)
+        self._terms = replace(
+            self._terms, volume_id=self.granted.volume, generation=self.granted.generation
+        )
         self._nursery.start_soon(self._keep_renewing)
         self._nursery.start_soon(self._keep_reporting)
 
@@ -84,7 +87,8 @@ class Lease:
         A request that makes sense under one lease alone names it in `only_under`.
         """
         once = request.EFFECT is Effect.ONCE
-        sequence = next(self._sequences) if once else 0
+        sequence = self._next_sequence if once else 0
+        self._next_sequence += once
         sent_under: list[int] = []
 
         async def attempt() -> R:
@@ -96,7 +100,7 @@ class Lease:
             if once and sent_under and sent_under[0] != lease:
                 raise LeaseEnded("the client's lease ended, and the change may not have been made")
             sent_under.append(lease)
-            origin = Origin(lease, sequence, next(iter(self._unanswered), 0))
+            origin = Origin(lease, sequence, next(iter(self._unanswered), self._next_sequence))
             try:
                 return await self._channel.call(request, origin)
             except LeaseEnded:
@@ -107,41 +111,51 @@ class Lease:
         if once:
             self._unanswered[sequence] = None
         try:
-            return await persist(attempt, self.io_timeout_s, _SERVER)
+            return await persist(attempt, self.io_timeout_s, self._server, _REMEDY)
         finally:
             self._unanswered.pop(sequence, None)
 
     async def wait(self, request: Request[R]) -> R:
         """Make a request that the server may hold for any time, so long as it stays alive."""
+        failed_at = float("inf")
         while True:
             lease = self.granted.lease
             try:
                 return await self._channel.call(request, Origin(lease))
             except (Unreachable, TryAgain, LeaseEnded) as error:
-                if trio.current_time() - self._heard_at > self.io_timeout_s + 5:
-                    silence = format_duration(self.io_timeout_s)
-                    raise Unavailable(f"{_SERVER} was unavailable for {silence}: {error}") from None
+                failed_at = min(failed_at, trio.current_time())
+                silent_s = trio.current_time() - max(failed_at, self._heard_at)
+                if silent_s > self.io_timeout_s + _RECONNECT_S:
+                    raise outage(self._server, self.io_timeout_s, f"{error}{_REMEDY}") from None
             await trio.sleep(_RETRY_S)
 
     async def report(self) -> None:
         """Tell the server which files are open and which keys are closed, if that has changed."""
         async with self._reporting:
             while True:
-                keys, closed_below = self.keys, self.keys.closed_below
-                with self.holds.changes() as (opened, closed):
-                    if not opened and not closed and closed_below == self._reported_keys:
+                keys = self.keys
+                try:
+                    await self._report_some(keys)
+                except LeaseEnded:
+                    if keys is self.keys:
+                        raise
+                else:
+                    if not self.holds.backlog:
                         return
-                    # Sent under a later lease, this would close that lease's keys.
-                    await self.call(
-                        UpdateLease(opened, closed, closed_below), only_under=keys.lease
-                    )
-                if keys is self.keys:
-                    self._reported_keys = closed_below
-                if not self.holds.backlog:
-                    return
+
+    async def _report_some(self, keys: KeyRange) -> None:
+        closed_below = keys.closed_below
+        with self.holds.changes() as (opened, closed):
+            if opened or closed or closed_below != self._reported_keys:
+                # Sent under a later lease, this would close that lease's keys.
+                await self.call(UpdateLease(opened, closed, closed_below), only_under=keys.lease)
+        if keys is self.keys:
+            self._reported_keys = closed_below
 
     async def _acquire(self, timeout_s: float) -> None:
-        self.granted = await persist(lambda: self._channel.call(self._terms), timeout_s, _SERVER)
+        self.granted = await persist(
+            lambda: self._channel.call(self._terms), timeout_s, self._server, _REMEDY
+        )
         self.keys, self._reported_keys = KeyRange(self.granted.lease), 0
         self._heard_at = trio.current_time()
         self._ended = False

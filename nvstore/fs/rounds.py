@@ -19,6 +19,7 @@ from nvstore.protocol.checkpoints import (
     Join,
     Member,
     Outcome,
+    Progress,
     RoundState,
     Terms,
     Vote,
@@ -26,6 +27,8 @@ from nvstore.protocol.checkpoints import (
 )
 from nvstore.protocol.files import MakeDirectories
 from nvstore.protocol.request import Done
+
+_PROGRESS_INTERVAL_S = 1.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,11 +47,14 @@ class Target:
 @dataclass(slots=True, eq=False)
 class Round:
     id: int
+    first_rank: int
     outcome: Promise[Outcome] = field(default_factory=Promise)
     loss: Error | None = None
     """Set if bytes written here for this round were dropped."""
     watching: trio.CancelScope = field(default_factory=trio.CancelScope)
     aborting: bool = False
+    progress: dict[int, int] = field(default_factory=dict)
+    """The bytes of each rank that has written since the server was last told."""
 
 
 @dataclass(slots=True, eq=False)
@@ -59,6 +65,7 @@ class Rank:
 
     def count(self, size_bytes: int) -> None:
         self.written_bytes += size_bytes
+        self.round.progress[self.number] = self.written_bytes
 
 
 def require_not_aborted(outcome: Outcome, name: bytes) -> None:
@@ -133,12 +140,23 @@ class Rounds:
         outcome = await self._lease.call(Join(parent, target.name, target.terms, members, *owner))
         require_not_aborted(outcome, target.name)
         if outcome.round not in self._open:
-            self._open[outcome.round] = Round(outcome.round)
+            self._open[outcome.round] = Round(outcome.round, members[0].rank)
             self._nursery.start_soon(self._watch, self._open[outcome.round], outcome)
+            self._nursery.start_soon(self._report_progress, self._open[outcome.round])
         return self._open[outcome.round]
 
     async def _send_votes(self, round_id: int, ballots: tuple[Ballot, ...]) -> Done:
         return await self._lease.call(Vote(round_id, ballots))
+
+    async def _report_progress(self, current: Round) -> None:
+        await trio.sleep(_PROGRESS_INTERVAL_S)
+        while not current.outcome.settled:
+            ballots = tuple(Ballot(*written) for written in current.progress.items())
+            current.progress.clear()
+            if ballots:
+                with contextlib.suppress(Error):
+                    await self._lease.call(Progress(current.id, ballots))
+            await trio.sleep(_PROGRESS_INTERVAL_S)
 
     async def _watch(self, current: Round, outcome: Outcome) -> None:
         with current.watching:
@@ -147,22 +165,31 @@ class Rounds:
                     outcome = await self._lease.wait(Watch(current.id, outcome.all_joined))
                 self._end(current, outcome)
             except Error as error:
-                self._end(current, error)
+                self.abort(Rank(current, current.first_rank), "lost the metadata server")
+                current.outcome.reject(_unknown(error))
 
     async def _send_abort(self, current: Round, request: Abort) -> None:
-        try:
-            self._end(current, await self._lease.call(request))
-        except Error as error:
-            self._end(current, error)
+        """Outlast any outage: a later rank that watched this round would revive its dead votes."""
+        while True:
+            try:
+                return self._end(current, await self._lease.call(request))
+            except Error as error:
+                current.outcome.reject(_unknown(error))
+                if not isinstance(error, Unavailable):
+                    return self._forget(current)
 
     async def _abandon(self, joining: Promise[Round], number: int) -> None:
         with contextlib.suppress(Error):
             self.abort(Rank(await joining.get(), number), "was interrupted")
 
-    def _end(self, current: Round, result: Outcome | Error) -> None:
+    def _end(self, current: Round, outcome: Outcome) -> None:
+        self._forget(current)
+        current.outcome.resolve(outcome)
+
+    def _forget(self, current: Round) -> None:
         if self._open.get(current.id) is current:
             del self._open[current.id]
-        if isinstance(result, Outcome):
-            current.outcome.resolve(result)
-        else:
-            current.outcome.reject(Unavailable(f"the checkpoint's outcome is unknown: {result}"))
+
+
+def _unknown(cause: Error) -> Unavailable:
+    return Unavailable(f"the checkpoint's outcome is unknown: {cause}")

@@ -80,6 +80,14 @@ class Vote(Request[Done]):
     ballots: tuple[Ballot, ...]
 
 
+@request(88, Access.WRITE, Effect.REPEATABLE)
+class Progress(Request[Done]):
+    """How much these ranks have written so far, for the round's record."""
+
+    round: int
+    ballots: tuple[Ballot, ...]
+
+
 @request(82, Access.WRITE, Effect.REPEATABLE)
 class Abort(Request[Outcome]):
     """End the round, unless it has ended. The reply tells how it ended."""

@@ -11,6 +11,8 @@ class Granted:
     lease: LeaseId
     volume: VolumeId
     copies: int
+    generation: int = 0
+    """Of the snapshot, if the lease is on one."""
 
 
 @request(40, Access.ANY, Effect.REPEATABLE)
@@ -29,6 +31,8 @@ class OpenLease(Request[Granted]):
     """Takes the place of `volume` when a client that lost its lease takes a new one."""
     mount: str = ""
     """Identifies a mount point on one boot of one host. See `EndDeadMount`."""
+    generation: int = 0
+    """As `volume_id`: another snapshot may have been given the name since."""
 
 
 @request(41, Access.ANY, Effect.REPEATABLE)

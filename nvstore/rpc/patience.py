@@ -16,18 +16,28 @@ _LAST_TRY_S = 7.0
 """Time past the timeout to notice that a connection is dead, and to try a new one."""
 
 
-async def persist(attempt: Callable[[], Awaitable[T]], timeout_s: float, what: str) -> T:
-    """Repeat `attempt` while it raises Unreachable or TryAgain, then raise Unavailable."""
-    deadline, pause_s, cause = trio.current_time() + timeout_s, _FIRST_PAUSE_S, "no answer"
+async def persist(
+    attempt: Callable[[], Awaitable[T]], timeout_s: float, what: str, remedy: str = ""
+) -> T:
+    """Repeat `attempt` while it raises Unreachable or TryAgain, then raise Unavailable.
+
+    `remedy` follows the cause, unless that is the server's own answer.
+    """
+    deadline, pause_s = trio.current_time() + timeout_s, _FIRST_PAUSE_S
+    cause = f"no answer{remedy}"
     with trio.CancelScope(deadline=deadline + min(timeout_s, _LAST_TRY_S)):
         while True:
             last_try = trio.current_time() >= deadline
             try:
                 return await attempt()
             except (Unreachable, TryAgain) as error:
-                cause = str(error)
+                cause = f"{error}{remedy}" if isinstance(error, Unreachable) else str(error)
             if last_try:
                 break
             await trio.sleep(pause_s)
             pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
-    raise Unavailable(f"{what} was unavailable for {format_duration(timeout_s)}: {cause}")
+    raise outage(what, timeout_s, cause)
+
+
+def outage(what: str, timeout_s: float, cause: str) -> Unavailable:
+    return Unavailable(f"{what} was unavailable for {format_duration(timeout_s)}: {cause}")

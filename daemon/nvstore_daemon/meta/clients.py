@@ -9,20 +9,22 @@ from dataclasses import dataclass, field
 
 import trio
 
-from nvstore.base.errors import LeaseEnded
+from nvstore.base.errors import InvalidArgument, LeaseEnded
 from nvstore.protocol.extents import LeaseId
+from nvstore.protocol.frames import Origin
 from nvstore.protocol.leases import Renewed
 from nvstore.protocol.limits import CACHE_RIGHT_S, RENEW_INTERVAL_S
 from nvstore.rpc.server import Peer
 from nvstore_daemon.meta.db.leases import Lease
 from nvstore_daemon.meta.db.transaction import Transaction
 
-_MAX_INTERESTS = 1 << 19
+_MAX_INTERESTS = 1 << 18
 """A client that has been told of more inodes than this is made to forget them all."""
 _MAX_RECALLS = 8192
 _IDLE_RENEW_INTERVAL_S = 3.0
 _UNREPORTED_OPEN_S = 10.0
 """How long after losing its connection a client may still report a file that it had open."""
+_REPORT_AFTER_RESTART_S = 3.0
 
 
 @dataclass(slots=True, eq=False)
@@ -38,6 +40,8 @@ class Client:
     reset_stamp: int = 0
     """Of an unacknowledged order to forget everything."""
     acknowledged: int = 0
+    watermark: int = 0
+    """The highest that it has sent. No connection outlives the server, so memory is enough."""
     changed: trio.Event = field(default_factory=trio.Event)
 
     @property
@@ -47,6 +51,12 @@ class Client:
     @property
     def owes_answer(self) -> bool:
         return bool(self.recalls or self.reset_stamp)
+
+    def refuse_if_given_up(self, origin: Origin) -> None:
+        """A request can linger in a connection that its sender left, and arrive after others."""
+        self.watermark = max(self.watermark, origin.watermark)
+        if 0 < origin.sequence < self.watermark:
+            raise InvalidArgument("this request was answered before, or its sender gave it up")
 
     def notify(self) -> None:
         self.changed.set()
@@ -72,11 +82,14 @@ class Clients:
         self._owing: dict[int, frozenset[Client]] = {}
         """For each volume. Replaced whole, because the database thread reads it."""
         self._now = trio.current_time()
+        self._all_reported_at = self._now
 
     def add(self, lease: Lease, inherited_stamp: int = 0) -> None:
         """A lease inherited from an earlier server may be caching anything."""
         now = trio.current_time()
         client = self.by_lease[lease.id] = Client(lease, now, now + CACHE_RIGHT_S)
+        if inherited_stamp and lease.volume:
+            self._all_reported_at = now + _REPORT_AFTER_RESTART_S
         if inherited_stamp and lease.caches:
             self._reset(client, inherited_stamp)
 
@@ -109,7 +122,7 @@ class Clients:
         return client is not None and client.connected
 
     def may_have_open(self, volume: int, inode: int) -> bool:
-        return any(
+        return self._now < self._all_reported_at or any(
             (client.reset_stamp or inode in client.recalls)
             and (client.connected or self._now - client.heard_at < _UNREPORTED_OPEN_S)
             for client in self._owing.get(volume, ())
@@ -136,10 +149,13 @@ class Clients:
         effects = tx.effects
         caller = self.by_lease.get(tx.caller.id) if tx.caller else None
         for volume in replaced_volumes:
-            for client in self.by_lease.values():
-                if client.lease.volume == volume and client.lease.caches:
-                    self._reset(client, tx.stamp)
+            for client in self._caching(volume):
+                self._reset(client, tx.stamp)
         affected: set[Client] = set()
+        for volume, inode in effects.recalled_from_all:
+            for client in self._caching(volume):
+                self._recall(client, inode, tx.stamp)
+                affected.add(client)
         for volume, inode in effects.recalled:
             for client in self._interested.get((volume, inode), ()):
                 if client is not caller or inode not in effects.disclosed:
@@ -153,6 +169,9 @@ class Clients:
             self._note_interest(caller, effects.disclosed, tx.stamp)
         waits = [(client, client.cache_until) for client in affected]
         return Recall(tx.stamp, waits) if waits else None
+
+    def _caching(self, volume: int) -> list[Client]:
+        return [c for c in self.by_lease.values() if c.lease.volume == volume and c.lease.caches]
 
     def _note_interest(self, client: Client, inodes: list[int], stamp: int) -> None:
         for inode in inodes:

@@ -69,6 +69,7 @@ OPERATIONS: dict[type[Request[Any]], Operation] = {
     locks.TestLock: lock_ops.test_lock,
     checkpoints.Join: rounds.join,
     checkpoints.Vote: rounds.vote,
+    checkpoints.Progress: rounds.progress,
     checkpoints.Abort: rounds.abort,
     checkpoints.ListCheckpoints: catalog.list_checkpoints,
     checkpoints.ShowCheckpoint: catalog.show,

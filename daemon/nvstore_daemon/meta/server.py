@@ -99,7 +99,7 @@ class _MetaServer:
 
     async def _perform(self, operation: once.Operation, call: Call, request: Request[Any]) -> Any:
         if call.origin.lease:
-            self._clients.heard(call.origin.lease, call.peer)
+            self._clients.heard(call.origin.lease, call.peer).refuse_if_given_up(call.origin)
         work = partial(once.perform, operation=operation, request=request, origin=call.origin)
         if request.EFFECT is Effect.NONE:
             return await self._committer.read(work, short=type(request) not in SLOW_READS)

@@ -2,6 +2,9 @@
 
 Every per-volume key starts with the volume id. Tables with `born` and `died` keep the rows of
 snapshots beside the live ones: see `versioned`.
+
+Without statistics, SQLite would sooner scan a volume's rows by primary key than use an index that
+lacks a column of the query. Indexes and statements here are shaped so that it has no such choice.
 """
 
 from nvstore.base.errors import BadConfig, IncompatibleVersion
@@ -83,8 +86,9 @@ CREATE TABLE checkpoints (
     world_size BIGINT NOT NULL, number BIGINT NOT NULL, sequence BIGINT NOT NULL,
     published_ns BIGINT NOT NULL, pinned BIGINT NOT NULL,
     PRIMARY KEY (volume, inode, died)) {{clustered}};
-CREATE INDEX checkpoints_in_order ON checkpoints (volume, parent, sequence);
-CREATE INDEX checkpoints_expired ON checkpoints (volume, inode) WHERE phase = 'expired';
+CREATE INDEX checkpoints_in_order ON checkpoints (
+    volume, parent, phase, sequence, born, name, attempt, world_size, number, published_ns, pinned);
+CREATE INDEX checkpoints_expired ON checkpoints (volume, phase, died, born) WHERE phase = 'expired';
 CREATE INDEX checkpoints_dead ON checkpoints (volume, died, inode) WHERE died < {LIVE};
 
 CREATE TABLE extents (
@@ -135,7 +139,7 @@ CREATE TABLE rounds (
     reason TEXT NOT NULL, at_fault {{bytes}} NOT NULL, joined BIGINT NOT NULL,
     voted BIGINT NOT NULL, opened_ns BIGINT NOT NULL, fill_by_ns BIGINT NOT NULL,
     ended_ns BIGINT NOT NULL, PRIMARY KEY (volume, id)) {{clustered}};
-CREATE INDEX rounds_by_name ON rounds (volume, parent, name, id);
+CREATE INDEX rounds_by_name ON rounds (volume, parent, name, attempt, id);
 CREATE INDEX rounds_by_end ON rounds (ended_ns);
 
 CREATE TABLE ranks (

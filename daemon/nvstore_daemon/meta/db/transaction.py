@@ -20,6 +20,8 @@ class Effects:
     """Acted on after the commit. Inodes are (volume, inode)."""
 
     recalled: set[tuple[int, int]] = field(default_factory=set)
+    recalled_from_all: list[tuple[int, int]] = field(default_factory=list)
+    """Recalled even from caches that were never told of them."""
     disclosed: list[int] = field(default_factory=list)
     """Inodes that the caller may now cache."""
     events: list[Event] = field(default_factory=list)
@@ -89,6 +91,9 @@ class Transaction:
 
     def recall(self, inode: int) -> None:
         self.effects.recalled.add((self.volume.id, inode))
+
+    def recall_from_all(self, inode: int) -> None:
+        self.effects.recalled_from_all.append((self.volume.id, inode))
 
     def announce(self, event: Event) -> None:
         self.effects.events.append(event)

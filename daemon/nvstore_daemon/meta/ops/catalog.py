@@ -93,7 +93,7 @@ def displaced_by(
             raise AlreadyExists(
                 f"{quoted(name)} exists and is not a checkpoint; remove it or choose another name"
             )
-        if not overwrite:
+        if not overwrite and not (checkpoint and checkpoint.phase == Phase.EXPIRED):
             raise AlreadyExists(f"checkpoint {quoted(name)} exists; pass overwrite to replace it")
     if checkpoint:
         checkpoints.require_unpinned(checkpoint)
@@ -120,7 +120,7 @@ def expire(tx: Transaction, parent: Attr, terms: Terms, uid: int) -> bool:
         if not spared and _may_remove(parent, inodes.require(tx, old.inode), uid):
             old.phase, expired = Phase.EXPIRED, True
             checkpoints.save(tx, old)
-            tx.recall(old.inode)  # Mounts answer with the files of it that they have open.
+            tx.recall_from_all(old.inode)  # Mounts answer with its files that they have open.
     return expired
 
 
@@ -128,8 +128,9 @@ def retire_expired(tx: Transaction) -> None:
     """Remove the expired checkpoints of this volume that nobody is reading."""
     where = f"phase = 'expired' AND {holds.UNHELD.format(row='checkpoints')} LIMIT 256"
     for old in checkpoints.select(tx, where):
-        if not tx.presence.may_have_open(tx.volume.id, old.inode):
-            retire(tx, inodes.require(tx, old.parent), old.name, inodes.require(tx, old.inode))
+        parent = inodes.find(tx, old.parent)  # If it is being freed, this goes with it.
+        if parent and parent.links and not tx.presence.may_have_open(tx.volume.id, old.inode):
+            retire(tx, parent, old.name, inodes.require(tx, old.inode))
 
 
 def _abandon(tx: Transaction, top: Attr) -> None:

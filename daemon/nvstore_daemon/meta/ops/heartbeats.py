@@ -5,13 +5,14 @@ from dataclasses import dataclass, replace
 
 from nvstore.base.errors import InvalidArgument
 from nvstore.base.text import printable
-from nvstore.protocol.extents import DeviceId, format_device_id
+from nvstore.protocol.extents import DeviceId
 from nvstore.protocol.limits import MAX_HEARTBEAT_KEYS, check_label
 from nvstore.protocol.nodes import DeviceOrders, DeviceReport, DeviceState, Heartbeat, Orders
-from nvstore_daemon.meta.db.database import all_in, one, value
+from nvstore_daemon.meta.db.database import all_in, one
 from nvstore_daemon.meta.db.leases import Reservations
 from nvstore_daemon.meta.db.rows import Table
 from nvstore_daemon.meta.db.transaction import Transaction
+from nvstore_daemon.meta.ops import alarm
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,11 +81,7 @@ def _register_node(tx: Transaction, request: Heartbeat, addresses: str) -> None:
 
 def _orders_for(tx: Transaction, report: DeviceReport, witness: int, share: int) -> DeviceOrders:
     if report.witness > witness:
-        tx.db.run(
-            "UPDATE cluster SET alarm = ? WHERE alarm = ''",
-            f"device {format_device_id(report.id)} has seen a later state than the database,"
-            " which may be old or empty; nothing will be deleted from any device",
-        )
+        alarm.sound(tx, report.id)
     tx.db.run_many(
         "DELETE FROM condemned WHERE device = ? AND key = ?",
         [(report.id, key) for key in report.deleted],
@@ -92,7 +89,7 @@ def _orders_for(tx: Transaction, report: DeviceReport, witness: int, share: int)
     committed = "SELECT key FROM copies WHERE device = ? AND key IN"
     keep = {key for (key,) in all_in(tx.db, committed, report.unconfirmed, report.id)}
     delete = []
-    if not report.problem and not value(tx.db, "SELECT alarm FROM cluster"):
+    if not report.problem and not alarm.is_on(tx):
         reservations = Reservations(tx.db)
         delete = [k for k in report.unconfirmed if k not in keep and not reservations.is_open(k)]
         condemned = "SELECT key FROM condemned WHERE device = ? LIMIT ?"

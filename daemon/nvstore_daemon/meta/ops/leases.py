@@ -24,6 +24,8 @@ def open_lease(tx: Transaction, request: OpenLease) -> Granted:
     snapshot = 0
     if volume and request.snapshot:
         snapshot = volumes.require_snapshot(tx.db, volume, request.snapshot).generation
+    if request.generation not in (0, snapshot):
+        raise NotFound("the snapshot has been deleted")
     lease = Lease(
         id=LeaseId(tx.system.random_id()),
         volume=volume.id if volume else 0,
@@ -40,7 +42,7 @@ def open_lease(tx: Transaction, request: OpenLease) -> Granted:
     )
     LEASES.save(tx.db, lease)
     tx.announce(LeaseOpened(lease))
-    return Granted(lease.id, VolumeId(lease.volume), volume.copies if volume else 0)
+    return Granted(lease.id, VolumeId(lease.volume), volume.copies if volume else 0, snapshot)
 
 
 def _volume_for(tx: Transaction, request: OpenLease) -> volumes.Volume | None:

@@ -19,10 +19,11 @@ from nvstore_daemon.meta.ops import catalog
 
 def publish(tx: Transaction, volume: int, round_id: int) -> bool:
     """Return whether older checkpoints expired."""
-    current = _enter(tx, volume, round_id)
-    terms = current.agreed
+    current = rounds.require(tx, volume, round_id)
     if current.state != RoundState.OPEN:
         return False
+    _enter(tx, volume)
+    terms = current.agreed
     assert current.voted == terms.world_size
     try:
         parent = inodes.find(tx, current.parent)
@@ -62,9 +63,10 @@ def abort(tx: Transaction, current: Round, reason: str, at_fault: Sequence[int])
 
 
 def abort_overdue(tx: Transaction, volume: int, round_id: int, silent: list[LeaseId]) -> None:
-    current = _enter(tx, volume, round_id)
+    current = rounds.require(tx, volume, round_id)
     if current.state != RoundState.OPEN or tx.now_ns < current.deadline_ns:
         return
+    _enter(tx, volume)
     absent = sorted(set(range(current.agreed.world_size)) - set(rounds.ranks(tx, current)))
     writing = rounds.ranks(tx, current, "state = 'writing'")
     lost = [
@@ -87,8 +89,8 @@ def abort_rounds_of(tx: Transaction, lease: LeaseId, fate: str) -> None:
         "ended_ns = 0 AND EXISTS (SELECT 1 FROM ranks"
         " WHERE lease = ? AND round = rounds.id AND ranks.volume = rounds.volume)"
     )
-    for found in ROUNDS.select(tx.db, where, lease):
-        current = _enter(tx, found.volume, found.id)
+    for current in ROUNDS.select(tx.db, where, lease):
+        _enter(tx, current.volume)
         ranks = rounds.ranks(tx, current, "lease = ?", lease)
         abort(tx, current, f"{name_ranks(ranks)} on {host} {fate}", ranks)
 
@@ -98,9 +100,8 @@ def abort_all(tx: Transaction, reason: str) -> None:
         abort(tx, current, reason, [])
 
 
-def _enter(tx: Transaction, volume: int, round_id: int) -> Round:
+def _enter(tx: Transaction, volume: int) -> None:
     tx.finish()
     found = VOLUMES.find(tx.db, "id = ?", volume)
     assert found is not None, "deleting a volume ends its rounds"
     tx.enter(found)
-    return rounds.require(tx, volume, round_id)

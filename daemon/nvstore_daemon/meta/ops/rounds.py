@@ -5,7 +5,16 @@ import stat
 from nvstore.base.errors import InvalidArgument, TryAgain
 from nvstore.base.text import name_ranks, printable
 from nvstore.protocol import codec
-from nvstore.protocol.checkpoints import Abort, Ballot, Join, Outcome, RankState, RoundState, Vote
+from nvstore.protocol.checkpoints import (
+    Abort,
+    Ballot,
+    Join,
+    Outcome,
+    Progress,
+    RankState,
+    RoundState,
+    Vote,
+)
 from nvstore.protocol.files import Attr, Create
 from nvstore.protocol.limits import MAX_ATTEMPT_BYTES, MAX_WORLD_SIZE
 from nvstore.protocol.request import Done
@@ -31,7 +40,9 @@ def join(tx: Transaction, request: Join, expect_retry: bool = False) -> Outcome:
     parent = names.require_linked_directory(tx, request.parent)
     last = ROUNDS.find(
         tx.db,
-        "volume = ? AND parent = ? AND name = ? AND attempt = ? ORDER BY id DESC LIMIT 1",
+        "volume = ? AND id = (SELECT max(id) FROM rounds"
+        " WHERE volume = ? AND parent = ? AND name = ? AND attempt = ?)",
+        tx.volume.id,
         tx.volume.id,
         parent.inode,
         request.name,
@@ -78,6 +89,16 @@ def vote(tx: Transaction, request: Vote) -> Done:
     )
     current.voted += len(fresh)
     rounds.save(tx, current)
+    return Done()
+
+
+def progress(tx: Transaction, request: Progress) -> Done:
+    whose = (tx.volume.id, request.round, tx.lease.id)
+    tx.db.run_many(
+        "UPDATE ranks SET written_bytes = ?"
+        " WHERE volume = ? AND round = ? AND lease = ? AND rank = ? AND state = 'writing'",
+        [(ballot.written_bytes, *whose, ballot.rank) for ballot in request.ballots],
+    )
     return Done()
 
 

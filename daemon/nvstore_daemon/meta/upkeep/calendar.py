@@ -3,6 +3,7 @@
 import time
 
 from nvstore_daemon.meta.db import volumes
+from nvstore_daemon.meta.db.leases import LEASES
 from nvstore_daemon.meta.db.transaction import Transaction
 from nvstore_daemon.meta.db.volumes import SNAPSHOTS, VOLUMES, Volume
 from nvstore_daemon.meta.ops import snapshots
@@ -34,5 +35,7 @@ def _follow_schedule(tx: Transaction, volume: Volume) -> None:
     if due and not volumes.find_snapshot(tx.db, volume, name):
         taken.insert(0, snapshots.take(tx, volume, name, scheduled=True))
     for old in taken[volume.snapshot_keep :] if volume.snapshot_keep else []:
-        if not snapshots.in_use(tx, old):
+        # Connected or not: after an outage, its readers may not be back yet.
+        read = LEASES.find(tx.db, "volume = ? AND snapshot = ?", old.volume, old.generation)
+        if not read and not snapshots.in_use(tx, old):
             snapshots.drop(tx, volume, old)

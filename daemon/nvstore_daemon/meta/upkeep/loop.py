@@ -39,7 +39,7 @@ class Upkeep:
 
     async def _try(self, committer: Committer, step: Step) -> bool:
         try:
-            return await committer.write(step)
+            return await committer.write(step, short=False)
         except TryAgain:
             return False
         except Exception:  # A step that cannot go on must not take the service down with it.
