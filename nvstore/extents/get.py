@@ -15,13 +15,27 @@ async def fetch(devices: Devices, extent: Extent, offset: int, into: memoryview)
     await devices.prepare()
     try:
         await _from_any_copy(devices, extent, offset, into)
-    except Unreachable:
+    except (Unreachable, Corrupt):  # An old map may call a device failed that has since recovered.
 
         async def again() -> None:
             await devices.refresh()
-            await _from_any_copy(devices, extent, offset, into)
+            await salvage(devices, extent, offset, into)
 
         await persist(again, devices.io_timeout_s, "every copy of the data")
+
+
+async def salvage(devices: Devices, extent: Extent, offset: int, into: memoryview) -> None:
+    """Read once, piecing the range together if every copy is damaged but in different blocks."""
+    try:
+        await _from_any_copy(devices, extent, offset, into)
+    except Corrupt:
+        first_block, before = divmod(offset, BLOCK_BYTES)
+        half_blocks = blocks_for(before + len(into)) // 2
+        if not half_blocks:
+            raise
+        middle = (first_block + half_blocks) * BLOCK_BYTES
+        await salvage(devices, extent, offset, into[: middle - offset])
+        await salvage(devices, extent, middle, into[middle - offset :])
 
 
 async def _from_any_copy(devices: Devices, extent: Extent, offset: int, into: memoryview) -> None:
@@ -33,7 +47,7 @@ async def _from_any_copy(devices: Devices, extent: Extent, offset: int, into: me
         try:
             return await fetch_copy(devices, extent, copy, offset, into)
         except (Unreachable, CopyMissing, Corrupt, DeviceFailed) as error:
-            failures.append(error)
+            failures.append(error.again())  # Its traceback would pin the caller's buffer.
     causes = "; ".join(map(str, failures))
     for kind in (Unreachable, CopyMissing):
         if any(isinstance(failure, kind) for failure in failures):

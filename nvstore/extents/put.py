@@ -87,7 +87,7 @@ class _Upload:
         try:
             await self._devices.call(device.id, request, payload=self._payload)
         except Error as error:
-            self._refusals[device.id] = error
+            self._refusals[device.id] = error.again()  # Its traceback would pin the payload.
         else:
             self._stored[copy] = device
 

@@ -6,7 +6,7 @@ from nvstore.base.buffers import BufferPool
 from nvstore.base.errors import Error, NotFound
 from nvstore.base.tasks import for_each
 from nvstore.base.text import printable, quoted
-from nvstore.extents.get import fetch_copy
+from nvstore.extents.get import fetch_copy, salvage
 from nvstore.fs.filesystem import FileSystem
 from nvstore.protocol.checkpoints import ShowCheckpoint
 from nvstore.protocol.control import Verification
@@ -69,9 +69,14 @@ async def _verify_file(
                 await fetch_copy(filesystem.devices, extent, copy, piece.extent_offset, buffer)
             except Error as error:
                 failures.append(str(error))
+        kind = findings.degraded
+        if len(failures) == len(extent.copies):
+            try:
+                await salvage(filesystem.devices, extent, piece.extent_offset, buffer)
+            except Error:
+                kind = findings.lost
         pool.give(buffer)
         if failures:
-            kind = findings.lost if len(failures) == len(extent.copies) else findings.degraded
             kind.setdefault(path, f"bytes {piece.offset}-{piece.end - 1}: {'; '.join(failures)}")
 
     findings.files += 1
