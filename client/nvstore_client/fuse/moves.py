@@ -30,6 +30,9 @@ class Moves:
                 _remember(self._nodes, directory, directory | serial << INODE_BITS)
         return self._nodes.get(directory, directory)
 
+    def is_directory(self, inode: int) -> bool:
+        return inode in self._parents
+
     def note_place(self, directory: int, parent: int) -> None:
         """The kernel knows that the directory is there, having moved it itself."""
         _remember(self._parents, directory, self._nodes.get(parent, parent))

@@ -68,7 +68,12 @@ class NameOperations(pyfuse3.Operations):
     async def getattr(self, inode: int, ctx: Context) -> Entry:
         if inode & CONTROL_BIT:
             return await self._control_entry(inode & ~CONTROL_BIT)
-        return self._entry(await self._filesystem.stat(self._inode(inode)))
+        try:
+            return self._entry(await self._filesystem.stat(self._inode(inode)))
+        except Stale:
+            if self._mount.nodes.moves.is_directory(self._inode(inode)):  # Someone works in it.
+                raise NotFound("the directory has been removed") from None
+            raise
 
     @translate_errors
     async def setattr(

@@ -278,23 +278,26 @@ def test_removed_things_outlive_collection_while_they_are_in_use(cluster, pair):
         (a / name).write_bytes(data)
     os.mkfifo(a / "fifo")
     (a / "directory").mkdir()
+    (a / "remote").mkdir()
     witness = (a / "witness").stat()
     exists = "SELECT 1 FROM inodes WHERE inode = ? AND mtime_ns = ?"
     with contextlib.ExitStack() as stack:
         files = [stack.enter_context(opened(b / name)) for name in ("unlinked", "replaced")]
         fifo = stack.enter_context(opened(a / "fifo", os.O_RDWR))
         directory = stack.enter_context(opened(a / "directory", os.O_PATH))
+        remote = stack.enter_context(opened(b / "remote", os.O_PATH))
         held = [os.fstat(fd).st_ino for fd in (*files, fifo, directory)]
         (a / "unlinked").unlink()
         (a / "fifo").unlink()
         (a / "directory").rmdir()
+        (a / "remote").rmdir()
         (a / "new").touch()
         (a / "new").rename(a / "replaced")
         (a / "witness").unlink()
         eventually(lambda: not cluster.query(exists, witness.st_ino, witness.st_mtime_ns))
         time.sleep(1)
         assert [os.fstat(fd).st_nlink for fd in (*files, fifo, directory)] == [0] * 4
-        assert outcome(os.mkdir, "new", dir_fd=directory) == "ENOENT"
+        assert {outcome(os.mkdir, "new", dir_fd=fd) for fd in (directory, remote)} == {"ENOENT"}
         for fd in files:
             os.pwrite(fd, b"more", len(data))
             os.fsync(fd)

@@ -8,6 +8,7 @@ import random
 import shutil
 import stat
 import tempfile
+from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -184,3 +185,24 @@ def test_two_mounts_cannot_be_told_from_a_local_directory(pair, local, seed):
                 side.close(slot)
     assert len(known) > 3
     assert _survey(pair[0]) == _survey(pair[1]) == _survey(local)
+
+
+@pytest.mark.parametrize("seed", SEEDS[::3])
+def test_calls_that_race_get_only_errors_that_a_local_directory_gives(pair, spawn, seed):
+    def run(worker):
+        rng, side, errors = random.Random(f"{seed} {worker}"), Side(pair[worker % 2]), Counter()
+        known = [*_NAMES[:3], *(f"{one}/{other}" for one in _NAMES[:3] for other in _NAMES[:2])]
+        for step in range(STEPS // 3):
+            if side.fds and rng.random() < 0.2:
+                said, call = _call_by_descriptor(rng, rng.choice(list(side.fds)))
+            else:
+                said, call = _call_by_name(rng, known, step)
+            if (result := outcome(call, side)) in ("EIO", "ESTALE", "ENOTCONN", "EAGAIN"):
+                errors[said.split()[0], result] += 1
+        for slot in list(side.fds):
+            side.close(slot)
+        return errors
+
+    calls.require_root()
+    assert sum((child.result() for child in [spawn(run, n) for n in range(4)]), Counter()) == {}
+    assert _survey(pair[0]) == _survey(pair[1])
