@@ -137,7 +137,7 @@ class Copy:
                 with tree.open(path, "wb") as destination:
                     self._pump(item, source, destination, advance)
                 return
-            with tree.replacing(path) as destination:
+            with tree.replacing(path, mode=0o600) as destination:  # Private until it has its mode.
                 self._pump(item, source, destination, advance)
         self._copy_attributes(item)
 
