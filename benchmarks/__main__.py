@@ -13,6 +13,8 @@ SUITES = {
     "memory": ("memory", "run"),
     "small-files": ("small_files", "run"),
     "growth": ("small_files", "run_growth"),
+    "pytorch": ("pytorch", "run"),
+    "ranks": ("ranks", "run"),
 }
 
 
