@@ -49,6 +49,24 @@ _FAULTS = {
         "SELECT * FROM volumes WHERE state = 'ready' AND (inodes, used_bytes) <> (SELECT count(*),"
         f" sum(stored_bytes) FROM inodes WHERE volume = volumes.id AND died = {LIVE})"
     ),
+    **{
+        f"{table} that no snapshot sees will never be swept": (
+            f"SELECT * FROM {table} AS i WHERE died < {LIVE}"
+            " AND volume NOT IN (SELECT volume FROM jobs WHERE kind IN ('sweep', 'purge'))"
+            " AND NOT EXISTS (SELECT 1 FROM snapshots"
+            " WHERE volume = i.volume AND generation >= born AND generation < died)"
+        )
+        for table in ("inodes", "entries", "slices")
+    },
+    "a staging directory has no open round": (
+        f"SELECT * FROM checkpoints AS i WHERE {_LIVE} AND phase = 'staging' AND NOT EXISTS"
+        " (SELECT 1 FROM rounds WHERE volume = i.volume AND id = i.inode AND state = 'open')"
+    ),
+    "a published checkpoint is not under its name": (
+        f"SELECT * FROM checkpoints AS i WHERE {_LIVE} AND phase = 'published' AND NOT EXISTS"
+        f" (SELECT 1 FROM entries WHERE {_OWN} AND parent = i.parent AND name = i.name"
+        " AND inode = i.inode)"
+    ),
     "the deletion alarm is on": "SELECT alarm FROM cluster WHERE alarm <> ''",
 }
 

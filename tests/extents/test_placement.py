@@ -1,0 +1,49 @@
+import itertools
+from collections import Counter
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from nvstore.extents.placement import choose
+from nvstore.protocol.nodes import Device
+
+
+def device(number, node, rack="", free=100):
+    return Device(number, f"node{node}", rack, (), "", "up", 1000, 1000 - free)
+
+
+@st.composite
+def device_maps(draw):
+    racks = draw(st.lists(st.sampled_from(["", "a", "b", "c"]), min_size=1, max_size=6))
+    shapes = st.tuples(st.integers(0, len(racks) - 1), st.sampled_from([0, 1, 100, 1000]))
+    drawn = draw(st.lists(shapes, max_size=12))
+    return [device(n, node, racks[node], free) for n, (node, free) in enumerate(drawn)]
+
+
+@given(device_maps(), st.integers(1, 3), st.integers(0, 1 << 32), st.integers(0, 1))
+def test_copies_go_to_different_nodes_and_to_other_racks_while_those_have_room(
+    devices, count, turn, kept
+):
+    taken = devices[:kept]
+    chosen = taken + choose(devices, count, turn, taken)
+    assert len(chosen) == len({one.node for one in chosen})
+    assert len(chosen) == min(len(taken) + count, len({one.node for one in devices}))
+    for position in range(len(taken), len(chosen)):
+        racks = {one.rack for one in chosen[:position]} - {""}
+        nodes = {one.node for one in chosen[:position]}
+        roomy = [d for d in devices if d.node not in nodes and d.used_bytes < d.capacity_bytes]
+        if best := [one for one in roomy if one.rack not in racks] or roomy:
+            assert chosen[position] in best
+
+
+@given(st.integers(3, 12), st.integers(0, 1 << 32))
+def test_consecutive_extents_go_to_different_devices(count, start):
+    devices = [device(number, number) for number in range(count)]
+    firsts = [choose(devices, 1, start + turn)[0] for turn in range(50)]
+    assert all(one != following for one, following in itertools.pairwise(firsts))
+
+
+def test_devices_fill_in_proportion_to_their_free_space():
+    devices = [device(1, 1, free=100), device(2, 2, free=300), device(3, 3, free=600)]
+    shares = Counter(choose(devices, 1, turn)[0].id for turn in range(1000))
+    assert all(abs(shares[n] - share) < 10 for n, share in {1: 100, 2: 300, 3: 600}.items())
