@@ -12,7 +12,7 @@ from nvstore.api import packer, paths, portal
 from nvstore.api.file import write_borrowed
 from nvstore.api.link import Link
 from nvstore.api.paths import AnyPath, Where
-from nvstore.api.ranks import Seat, describe_failure
+from nvstore.api.ranks import Seat, describe_failure, is_own_failure
 from nvstore.api.tree import Tree
 from nvstore.base.errors import AlreadyExists, Error, InvalidArgument
 from nvstore.base.text import quoted
@@ -79,7 +79,7 @@ class Checkpoint(Tree):
             outcome = self._run(_abort, self._joined(), describe_failure(error))
         except Error:
             return
-        if outcome and isinstance(error, OSError) and self.rank not in outcome.at_fault:
+        if outcome and isinstance(error, OSError) and not is_own_failure(outcome, self.rank):
             require_not_aborted(outcome, self._target.name)  # The abort is why its writes failed.
 
     def leave(self) -> None:
@@ -106,11 +106,10 @@ class Checkpoint(Tree):
         if where.path.endswith(b"/"):
             return await super()._write(filesystem, where, data)
         if 0 < len(data) <= packer.SMALL_BYTES:
-            copy = data.tobytes()  # The pack goes on if this call is interrupted.
             parent, name = await paths.locate(filesystem, where, make=True)
             request = where.create(parent, name, stat.S_IFREG | 0o666)
-            if await packer.create(filesystem, request, copy):
-                return self._joined().count(len(copy))
+            if await packer.create(filesystem, request, data):
+                return self._joined().count(len(data))
         try:
             handle = await paths.open_or_create(filesystem, where, exclusive=True, truncate=False)
         except AlreadyExists:

@@ -12,7 +12,7 @@ from nvstore.api import identity
 from nvstore.api.catalog import Catalog, split
 from nvstore.api.control import ControlFile, require_mounted
 from nvstore.api.paths import AnyPath
-from nvstore.api.ranks import Seat, describe_failure, take_seat
+from nvstore.api.ranks import Seat, describe_failure, is_own_failure, take_seat
 from nvstore.base.errors import CheckpointAborted, Error, InvalidArgument, from_os_error
 from nvstore.fs.rounds import require_not_aborted
 from nvstore.protocol.checkpoints import DEFAULT_ROUND_TIMEOUT_S, Outcome
@@ -67,6 +67,7 @@ class MountedCheckpoint:
         self._terms = seat.terms
         self._control: ControlFile | None = None
         self._outcome: Outcome | None = None
+        self._abandoned = ""
 
     def __enter__(self) -> Self:
         if self._control is not None:
@@ -93,6 +94,10 @@ class MountedCheckpoint:
     ) -> None:
         control = self._entered()
         if control.closed:
+            if error is None and self._abandoned:
+                raise CheckpointAborted(
+                    f"{self.path} was not published: this rank {self._abandoned}"
+                )
             return  # A forked child is no rank.
         with control:
             if error is None:
@@ -105,7 +110,7 @@ class MountedCheckpoint:
                     self._await_outcome()
         outcome = self._outcome
         caused_by_abort = isinstance(error, OSError) and not isinstance(error, CheckpointAborted)
-        if outcome and caused_by_abort and self.rank not in outcome.at_fault:
+        if outcome and caused_by_abort and not is_own_failure(outcome, self.rank):
             require_not_aborted(outcome, self._name)
 
     def leave(self) -> None:
@@ -119,6 +124,7 @@ class MountedCheckpoint:
         control = self._entered()
         with control, contextlib.suppress(Error):
             if not control.closed:
+                self._abandoned = reason
                 control.send(Finish(reason))
 
     def fileno(self) -> int:

@@ -6,6 +6,8 @@ A thousand ranks with a small file each would otherwise cost four requests apiec
 from collections import deque
 from dataclasses import dataclass, field
 
+import trio
+
 from nvstore.base.errors import Error, LeaseEnded, NoSpace, Unavailable
 from nvstore.base.tasks import Promise
 from nvstore.base.units import KIB
@@ -25,20 +27,22 @@ _Topic = tuple[FileSystem, int, int, int, int]
 @dataclass(slots=True)
 class _Pack:
     files: list[PackedFile] = field(default_factory=list)
-    buffers: list[bytes] = field(default_factory=list)
+    buffers: list[memoryview] = field(default_factory=list)
     size_bytes: int = 0
     created: Promise[bool] = field(default_factory=Promise)
+    sending: trio.CancelScope = field(default_factory=trio.CancelScope)
 
     def has_room(self, size_bytes: int) -> bool:
-        return len(self.files) < MAX_PACKED_FILES and self.size_bytes + size_bytes <= EXTENT_BYTES
+        fits = len(self.files) < MAX_PACKED_FILES and self.size_bytes + size_bytes <= EXTENT_BYTES
+        return fits and not self.created.settled
 
 
 _waiting: dict[_Topic, deque[_Pack]] = {}
 """A topic is here while one of its packs is in flight. Files that come meanwhile share the next."""
 
 
-async def create(filesystem: FileSystem, request: Create, data: bytes) -> bool:
-    """Make a durable file. Return False if the server refused the pack, perhaps for another's."""
+async def create(filesystem: FileSystem, request: Create, data: memoryview) -> bool:
+    """Make a durable file. Return False if the pack was given up, perhaps for another's sake."""
     topic = (filesystem, request.parent, request.mode, request.uid, request.gid)
     if topic not in _waiting:
         _waiting[topic] = deque()
@@ -48,9 +52,16 @@ async def create(filesystem: FileSystem, request: Create, data: bytes) -> bool:
         packs.append(_Pack())
     pack = packs[-1]
     pack.files.append(PackedFile(request.name, len(data)))
-    pack.buffers.append(data)
+    pack.buffers.append(data[:])  # A view of its own: an interrupted caller releases the other.
     pack.size_bytes += len(data)
-    return await pack.created.get()
+    try:
+        return await pack.created.get()
+    except trio.Cancelled:  # The caller may now change its bytes, so the pack must not go on.
+        pack.sending.cancel()
+        pack.created.resolve(False)
+        raise
+    finally:
+        pack.buffers = []
 
 
 async def _send_all(topic: _Topic) -> None:
@@ -59,8 +70,10 @@ async def _send_all(topic: _Topic) -> None:
         while packs:
             pack = packs.popleft()
             try:
-                await _send(topic, pack)
-                pack.created.resolve(True)
+                with pack.sending:
+                    if not pack.created.settled:
+                        await _send(topic, pack)
+                        pack.created.resolve(True)
             except (NoSpace, Unavailable, LeaseEnded) as error:
                 for failed in (pack, *packs):  # Each would wait out the same outage in turn.
                     failed.created.reject(error)

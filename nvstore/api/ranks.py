@@ -9,7 +9,7 @@ from typing import Any
 from nvstore.base.errors import InvalidArgument
 from nvstore.base.text import quoted
 from nvstore.base.units import parse_duration
-from nvstore.protocol.checkpoints import Terms
+from nvstore.protocol.checkpoints import Outcome, Terms
 from nvstore.protocol.limits import MAX_WORLD_SIZE
 
 # The innermost launcher comes first: torchrun may run under MPI, and either of them under Slurm.
@@ -106,6 +106,11 @@ def launcher_attempt() -> str:
 def _torch_distributed() -> Any:
     module: Any = sys.modules.get("torch.distributed")
     return module if module and module.is_available() and module.is_initialized() else None
+
+
+def is_own_failure(outcome: Outcome, rank: int) -> bool:
+    """Whether this rank's error ended the round, rather than followed from its end."""
+    return outcome.at_fault == (rank,) and " failed: " in outcome.reason
 
 
 def describe_failure(error: BaseException) -> str:

@@ -1,5 +1,6 @@
 """Reading items from one data file, straight into the memory of their tensors where it can."""
 
+import bisect
 import io
 import math
 from collections.abc import Iterator, Sequence
@@ -54,6 +55,8 @@ class Loader:
         self._bounce = bounce.Bounce(self._drain)
         self._reads: list[tuple[int, memoryview]] = []
         self._copies: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._claimed: list[tuple[int, int]] = []
+        """The addresses that `_reads` will fill, in order."""
 
     def load(self, wanted: Sequence[Wanted]) -> None:
         for batch in _batches(sorted(wanted, key=lambda one: one.stored.offset)):
@@ -110,6 +113,7 @@ class Loader:
         )
         gapless = bounce.span(target.shape, strides) == target.numel()
         if gapless and target.dtype == one.dtype and layout.is_flat(target):
+            self._claim(target.data_ptr(), target.data_ptr() + target.nbytes)
             self._reads.append((offset, target_bytes(target)))
             torch.autograd.graph.increment_version(target)
             return
@@ -118,7 +122,15 @@ class Loader:
             self._reads.append((offset + distance * item_bytes, target_bytes(flat)))
             self._copies.append((piece, flat.as_strided(piece.shape, strides)))
 
+    def _claim(self, start: int, end: int) -> None:
+        """Two reads at once into tied weights would spoil each other's checksums."""
+        after = bisect.bisect_left(self._claimed, (end, 0))
+        if after and self._claimed[after - 1][1] > start:
+            self._drain()
+        bisect.insort(self._claimed, (start, end))
+
     def _drain(self) -> None:
+        self._claimed.clear()
         reads, copies, self._reads, self._copies = self._reads, self._copies, [], []
         self._read(reads)
         for target, source in copies:

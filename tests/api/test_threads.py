@@ -66,6 +66,15 @@ def test_one_refused_file_does_not_fail_its_pack(volume):
     assert volume.read_many(f"/a/{name}" for name in ["taken", *names[3:]]) == [b"new"] * 23
 
 
+def test_a_packed_buffer_is_free_once_it_is_written(volume):
+    with volume.checkpoint("/a", world_size=1) as ckpt:
+        buffer = bytearray()
+        for number in range(20):
+            buffer += bytes(20 * KIB)  # Fails while any view of it is held.
+            ckpt.write(str(number), buffer)
+    assert volume.read("/a/1") == bytes(40 * KIB)
+
+
 def test_a_packed_file_counts_against_the_quota(cluster):
     small = cluster.new_volume(size=100 * KIB)
     with pytest.raises(nvstore.QuotaExceeded), small.checkpoint("/a", world_size=1) as ckpt:

@@ -91,6 +91,16 @@ def test_a_save_that_skips_finish_leaves_no_round_and_no_lease(cluster, volume):
     assert volume.listdir("/") == ["a"]
 
 
+def test_a_save_that_another_supersedes_never_reports_success(run):
+    class Overtaken(StorageWriter):
+        def finish(self, metadata, results):
+            save(own(0, 2), f"{run}/a")
+            super().finish(metadata, results)
+
+    assert failure(dcp.save, own(0, 1), storage_writer=Overtaken(f"{run}/a", overwrite=True))
+    assert same(load(own(0), f"{run}/a"), own(0, 2))
+
+
 def test_refusals_name_their_cause_on_every_rank(volume, tmp_path):
     def work(rank):
         place = f"{volume.name}:/a"

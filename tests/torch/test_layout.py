@@ -77,6 +77,21 @@ def test_a_load_converts_to_the_dtype_and_strides_of_its_target(run):
     assert same(state, {"half": weights.bfloat16(), "turned": weights})
 
 
+def test_different_tensors_load_into_tied_weights_one_after_another(volume, monkeypatch):
+    save({"first": noise(MIB, seed=1), "last": noise(MIB, seed=2)}, f"{volume.name}:/a")
+    read_ranges, large_reads = File.read_ranges, []
+
+    def spy(file, ranges):
+        large_reads.append(sum(len(buffer) == 4 * MIB for _, buffer in ranges))
+        return read_ranges(file, ranges)
+
+    monkeypatch.setattr(File, "read_ranges", spy)
+    tied = torch.zeros(MIB)
+    dcp.load({"first": tied, "last": tied}, storage_reader=StorageReader(f"{volume.name}:/a"))
+    assert torch.equal(tied, noise(MIB, seed=2))
+    assert max(large_reads) == 1
+
+
 def test_tensors_larger_than_the_bounce_memory_pass_through_it(volume, monkeypatch):
     monkeypatch.setattr(bounce, "PIECE_BYTES", 10_000)
     monkeypatch.setattr(bounce, "_SLAB_BYTES", 65_536)
