@@ -36,6 +36,11 @@ def test_positions_stay_valid_while_others_change(crowded):
     a, b = crowded
     with DirectoryStream(b) as stream:
         places = [(stream.tell(), next(stream)) for _ in NAMES]
+        with DirectoryStream(b) as other:  # It has to count its way there.
+            other.seek(places[1100][0])
+            assert next(other) == places[1100][1]
+            other.seek(1 << 40)
+            assert list(other) == []
         for index in (0, 700, 3, PAGE_ENTRIES, PAGE_ENTRIES - 1, len(NAMES) - 1, 699):
             stream.seek(places[index][0])
             assert next(stream) == places[index][1]
@@ -47,10 +52,6 @@ def test_positions_stay_valid_while_others_change(crowded):
         (a / "new").touch()
         stream.rewind()
         assert sorted(stream) == sorted(["new", *NAMES[20:590], *NAMES[600:]])
-        far = places[1100][0]
-    with DirectoryStream(b) as stream:
-        stream.seek(far + (1 << 40))
-        assert list(stream) == []
 
 
 def test_listing_gives_types_and_inode_numbers(pair):
@@ -77,3 +78,11 @@ def test_open_directory_that_another_node_removed_is_empty_and_takes_no_names(pa
         assert outcome(os.mkdir, "new", dir_fd=fd) == "ENOENT"
     finally:
         os.close(fd)
+
+
+def test_listing_of_a_snapshot_gives_the_kernel_true_attributes(cluster, volume, mount_volume):
+    for size in range(1, 60):
+        volume.write(f"/d/{'n' * size}", bytes(size))
+    cluster.admin.create_snapshot(volume.name, "listed")
+    with os.scandir(mount_volume(name=f"{volume.name}@listed") / "d") as entries:
+        assert [(len(e.name), e.stat().st_size) for e in entries] == [(n, n) for n in range(1, 60)]
