@@ -186,3 +186,16 @@ async def test_an_open_round_shows_how_much_each_rank_has_written(sim):
     await trio.sleep(2)
     (rank,) = (await client.call(ShowCheckpoint(ROOT_INODE, b"step"))).round.ranks
     assert (rank.state, rank.written_bytes) == ("writing", 123)
+
+
+@simulated
+async def test_a_dead_rank_is_named_before_the_peer_that_failed_because_of_it(sim):
+    dead, peer = await sim.client(), await sim.client()
+    await dead.join("step", 1, 2)
+    rank = await peer.join("step", 0, 2)
+    await sim.kill(dead.name)
+    await trio.sleep(0.1)
+    peer.fs.rounds.abort(rank, "failed: connection reset")
+    with pytest.raises(CheckpointAborted, match=r"rank 1 .* died.*; then rank 0") as aborted:
+        await peer.vote(rank)
+    assert aborted.value.ranks == (0, 1)

@@ -103,7 +103,7 @@ class RoundKeeper:
         if current.ending:
             return
         if gone := [lease for lease, ticks in absent.items() if ticks > _RECONNECT_TICKS]:
-            fate = "died or lost its connection"
+            fate = round_endings.HUNG_UP
             await self.committer.write(lambda tx: round_endings.abort_rounds_of(tx, gone[0], fate))
         elif self._system.now_ns() >= event.deadline_ns:
             silent = [lease for lease in current.leases if lease not in current.witnesses]

@@ -91,6 +91,10 @@ class _MetaServer:
     def is_connected(self, lease: LeaseId) -> bool:
         return self._clients.is_connected(lease)
 
+    def has_hung_up(self, lease: LeaseId) -> bool:
+        client = self._clients.by_lease.get(lease)
+        return client is not None and client.peer is not None and not client.connected
+
     def may_have_open(self, volume: int, inode: int) -> bool:
         return self._clients.may_have_open(volume, inode)
 

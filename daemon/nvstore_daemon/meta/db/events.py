@@ -53,6 +53,9 @@ class Presence(Protocol):
 
     def is_connected(self, lease: LeaseId) -> bool: ...
 
+    def has_hung_up(self, lease: LeaseId) -> bool:
+        """Whether it was connected to this server, and is not now."""
+
     def may_have_open(self, volume: int, inode: int) -> bool:
         """Whether a client may have opened this from its cache, and not yet said so."""
 

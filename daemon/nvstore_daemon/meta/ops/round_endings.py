@@ -16,6 +16,8 @@ from nvstore_daemon.meta.db.transaction import Transaction
 from nvstore_daemon.meta.db.volumes import VOLUMES
 from nvstore_daemon.meta.ops import catalog
 
+HUNG_UP = "died or lost its connection"
+
 
 def publish(tx: Transaction, volume: int, round_id: int) -> bool:
     """Return whether older checkpoints expired."""
@@ -92,7 +94,20 @@ def abort_rounds_of(tx: Transaction, lease: LeaseId, fate: str) -> None:
     for current in ROUNDS.select(tx.db, where, lease):
         _enter(tx, current.volume)
         ranks = rounds.ranks(tx, current, "lease = ?", lease)
-        abort(tx, current, f"{name_ranks(ranks)} on {host} {fate}", ranks)
+        abort_for(tx, current, lease, f"{name_ranks(ranks)} on {host} {fate}", ranks)
+
+
+def abort_for(
+    tx: Transaction, current: Round, lease: LeaseId, reason: str, ranks: list[int]
+) -> None:
+    """Name first the ranks that have hung up: their peers fail of it, and say so sooner."""
+    query = "SELECT rank, lease, host FROM ranks WHERE volume = ? AND round = ? AND lease <> ?"
+    others = tx.db.all(query, current.volume, current.id, lease)
+    if gone := {rank: host for rank, other, host in others if tx.presence.has_hung_up(other)}:
+        hosts = set(gone.values())
+        where = hosts.pop() if len(hosts) == 1 else f"{len(hosts)} hosts"
+        reason = f"{name_ranks(gone)} on {where} {HUNG_UP}; then {reason}"
+    abort(tx, current, reason, [*gone, *ranks])
 
 
 def abort_all(tx: Transaction, reason: str) -> None:

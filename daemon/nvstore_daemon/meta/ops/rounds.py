@@ -108,7 +108,7 @@ def abort(tx: Transaction, request: Abort) -> Outcome:
         if not rounds.ranks(tx, current, "rank = ? AND lease = ?", request.rank, tx.lease.id):
             raise InvalidArgument(f"rank {request.rank} has not joined this round")
         reason = f"rank {request.rank} on {tx.lease.host} {printable(request.reason[:500])}"
-        round_endings.abort(tx, current, reason, [request.rank])
+        round_endings.abort_for(tx, current, tx.lease.id, reason, [request.rank])
     return current.outcome()
 
 
