@@ -118,3 +118,12 @@ def test_a_container_saves_through_a_bind_mounted_subdirectory_with_no_cluster_f
     printed = subprocess.check_output([*command, program], env=environment, text=True)
     assert printed == f"{tmp_path}/run/step\n"
     assert (pair[1] / "run/step/state").read_bytes() == b"contained"
+
+
+def test_a_mount_goes_on_serving_while_many_ranks_wait_on_it(mounted):
+    waiting = [mounted.start("step", b"new", rank, 101) for rank in range(100)]
+    eventually(lambda: len(mounted.voted("step")) == 100)
+    mounted.save("step", b"new", 100, 101)
+    for rank in waiting:
+        rank.result()
+    assert len(os.listdir(mounted.mounts[1] / "step")) == 101

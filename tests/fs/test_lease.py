@@ -26,8 +26,8 @@ async def caching_client(sim, **settings):
 @simulated
 async def test_a_change_is_answered_only_after_other_caches_have_dropped_it(sim):
     cacher, writer = await caching_client(sim), await sim.client()
-    await sim.network.once(Renew, 0.0).wait()
-    sim.network.once(Renew, 0.9, reply=True)
+    await sim.network.once(Renew, 0.0, client=cacher.name).wait()
+    sim.network.once(Renew, 0.9, reply=True, client=cacher.name)
     await writer.create("file")
     assert await cacher.lookup("file")
 
@@ -49,8 +49,8 @@ async def test_a_silent_cache_holds_a_change_up_only_until_its_right_runs_out(si
 @simulated
 async def test_the_right_to_cache_is_timed_from_sending_the_renewal(sim):
     cacher, writer = await caching_client(sim), await sim.client()
-    await sim.network.once(Renew, 3.0, reply=True).wait()
-    sim.network.once(Renew, 1.0)
+    await sim.network.once(Renew, 3.0, reply=True, client=cacher.name).wait()
+    sim.network.once(Renew, 1.0, client=cacher.name)
     await writer.create("file")
     await trio.sleep(1.7)
     assert await cacher.lookup("file")

@@ -56,12 +56,16 @@ class SimulatedNetwork:
             self._healed.set()
             self._healed = trio.Event()
 
-    def once(self, request: type, fate: Fault | float, *, reply: bool = False) -> trio.Event:
+    def once(
+        self, request: type, fate: Fault | float, *, reply: bool = False, client: str = ""
+    ) -> trio.Event:
         """Meddle with the next such request, or reply. The event is set when it is sent."""
         sent = trio.Event()
 
         def meddle(message: Message) -> Fault | float | None:
             if sent.is_set() or (message.request, message.is_reply) != (request, reply):
+                return None
+            if client not in ("", message.client):
                 return None
             sent.set()
             return fate
