@@ -29,7 +29,7 @@ class _Errand:
         self.done = threading.Lock()
         self.done.acquire()
 
-    async def run(self, relay: "_Relay | None" = None) -> None:
+    async def run(self, relay: "_Relay | None") -> None:
         try:
             with self.scope:
                 self.result = await self.function(*self.arguments)
@@ -117,7 +117,7 @@ class Portal:
     ) -> None:
         """Run a coroutine without waiting, and ignore its errors. Safe in a finalizer."""
         if not sys.is_finalizing():
-            self._token.run_sync_soon(self.nursery.start_soon, _Errand(function, arguments).run)
+            self._token.run_sync_soon(self._begin_alone, _Errand(function, arguments))
 
     def close_all(self) -> None:
         """End every lease. An exit handler that runs later may still take a new one."""
@@ -127,13 +127,16 @@ class Portal:
     def _run_alone(self, errand: _Errand) -> None:
         """A signal can stop the main thread anywhere, so no other thread may depend on it."""
         try:
-            self._token.run_sync_soon(self.nursery.start_soon, errand.run)
+            self._token.run_sync_soon(self._begin_alone, errand)
             errand.done.acquire()
         except BaseException:
             self._token.run_sync_soon(errand.scope.cancel)
             if not errand.finished:
                 errand.done.acquire(timeout=30)
             raise
+
+    def _begin_alone(self, errand: _Errand) -> None:
+        self.nursery.start_soon(errand.run, None)
 
     def _run_among_others(self, errand: _Errand) -> None:
         self._inbox.append(errand)

@@ -9,6 +9,7 @@ import pytest
 
 import nvstore
 from nvstore.base.units import MIB
+from nvstore.extents.devices import Devices
 
 
 def test_read_many_returns_whole_files_in_order(volume):
@@ -23,6 +24,21 @@ def test_read_many_returns_whole_files_in_order(volume):
         volume.read_many([*wanted, "/data/missing"])
     with pytest.raises(nvstore.InvalidArgument):
         volume.read_many("/data/0")
+
+
+def test_clients_that_load_one_file_spread_over_its_copies(cluster, volume, monkeypatch):
+    volume.write("/one-extent", bytes(4 * MIB))
+    call, asked = Devices.call, set()
+
+    def spy(devices, device, *arguments, **options):
+        asked.add(device)
+        return call(devices, device, *arguments, **options)
+
+    monkeypatch.setattr(Devices, "call", spy)
+    for _ in range(30):
+        with nvstore.connect(cluster.path) as client:
+            client.volume(volume.name).read_into("/one-extent", bytearray(4 * MIB))
+    assert len(asked) == 2
 
 
 def test_ranges_are_written_shared_and_read(volume):

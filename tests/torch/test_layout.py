@@ -66,6 +66,17 @@ def test_objects_other_than_tensors_come_back(run):
     assert loaded["nested"]["pair"][0].tolist() == [1, 1]
 
 
+class Tagged(torch.Tensor):
+    pass
+
+
+def test_a_tensor_subclass_comes_back(volume):
+    save({"w": noise(300, 300).as_subclass(Tagged)}, f"{volume.name}:/a")
+    assert b"Tagged" in volume.read("/a/__0_0.distcp")
+    with torch.serialization.safe_globals([Tagged]):
+        assert same(load({"w": noise(300, 300)}, f"{volume.name}:/a"), {"w": noise(300, 300)})
+
+
 def test_a_load_converts_to_the_dtype_and_strides_of_its_target(run):
     weights = noise(700, 900)
     save({"half": weights, "turned": weights}, f"{run}/a")
