@@ -52,7 +52,7 @@ class Shortcuts:
             return self._can(_GETATTR, node, self._nodes.attr_out(attr)) if attr else None
         if opcode == _IOCTL:
             return errno.ENOTTY
-        if opcode == _GETXATTR and body[_XATTR_NAME_AT:][:9] == b"security.":
+        if opcode == _GETXATTR and bytes(body).startswith(b"security.", _XATTR_NAME_AT):
             attr = self._metadata.known_attr(self._nodes.inode(node))
             return errno.ENODATA if attr and not attr.xattrs else None
         return None
