@@ -13,6 +13,7 @@ import trio
 from nvstore.base.buffers import aligned
 from nvstore.base.units import MIB
 from nvstore_client.fuse import kernel
+from nvstore_client.fuse.backlog import Backlog
 from nvstore_client.fuse.errnos import errno_for
 from nvstore_client.fuse.kernel import Capability, Header, Opcode
 from nvstore_client.fuse.library import hook, pyfuse3
@@ -55,7 +56,8 @@ class Channel:
         self._buffer = aligned(_BUFFER_BYTES)
         self._descriptor = -1
         self._linger_s = 0.0
-        self._pacer = Pacer()
+        self.backlog = Backlog()
+        self._pacer = Pacer(self.backlog)
         self._pacer.install()
         hook.install(str(pyfuse3.__file__), self._buffer, self._receive)
 

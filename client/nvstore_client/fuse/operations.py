@@ -73,7 +73,12 @@ class Operations(NameOperations):
             raise FileTooLarge("the file has reached the largest size")
         if write_flags & kernel.WRITE_KILL_SUIDGID:
             await self._mount.drop_set_id_bits(handle.file.inode)
-        await handle.write(APPEND if flags & os.O_APPEND else off, buf)
+        backlog = self._mount.channel.backlog
+        backlog.add(len(buf))
+        try:
+            await handle.write(APPEND if flags & os.O_APPEND else off, buf)
+        finally:
+            backlog.remove(len(buf))
         if flags & os.O_DSYNC:
             await handle.sync()
         return len(buf)

@@ -13,6 +13,7 @@ from typing import Any
 
 import trio
 
+from nvstore_client.fuse.backlog import Backlog
 from nvstore_client.fuse.library import pyfuse3
 
 _TURN_S = 0.001
@@ -22,7 +23,8 @@ LINGER_S = 0.00006
 
 
 class Pacer:
-    def __init__(self) -> None:
+    def __init__(self, backlog: Backlog) -> None:
+        self._backlog = backlog
         self.turn_end = 0.0
         self._watched = False
         self._reserve = trio.lowlevel.ParkingLot()
@@ -51,6 +53,7 @@ class Pacer:
         else:
             await self._sleep(descriptor)
             self._busy_task = task
+        await self._backlog.wait_for_room()
         self.turn_end = time.monotonic() + _TURN_S
 
     async def _sleep(self, descriptor: int) -> None:
