@@ -30,8 +30,9 @@ async def for_each(
             await function(item)
         return
     async with trio.open_nursery() as nursery:
-        for _ in range(at_once):
+        for _ in range(at_once - 1):
             nursery.start_soon(work, nursery.cancel_scope)
+        await work(nursery.cancel_scope)
     if failures:
         raise failures[0]
 

@@ -12,6 +12,7 @@ import time
 import trio
 
 from nvstore.protocol.files import Attr
+from nvstore.protocol.limits import CONTROL_NAME, MAX_NAME_BYTES
 from nvstore_client.fuse.kernel import Opcode
 from nvstore_client.fuse.nodes import CONTROL_BIT
 from nvstore_client.fuse.state import Mount
@@ -57,8 +58,11 @@ class Shortcuts:
             return errno.ENODATA if attr and not attr.xattrs else None
         return None
 
-    def _lookup(self, parent: int, terminated_name: bytes) -> bytes | None:
-        inode = self._metadata.known_child(self._nodes.inode(parent), terminated_name[:-1])
+    def _lookup(self, parent: int, terminated_name: bytes) -> bytes | int | None:
+        name = terminated_name[:-1]
+        inode = self._metadata.known_child(self._nodes.inode(parent), name)
+        if inode == 0 and name != CONTROL_NAME and len(name) <= MAX_NAME_BYTES:
+            return errno.ENOENT
         attr = self._settled(inode) if inode else None
         if attr is None:
             return None
