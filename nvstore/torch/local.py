@@ -83,23 +83,12 @@ class LocalFile(_Descriptor):
 
 
 class LocalDirectory(_Descriptor):
+    """A checkpoint on a mount stays whole for as long as this is open."""
+
     def __init__(self, path: str) -> None:
         self._path = path
-        self._kept: LocalFile | None = None
         with _errors_at(path):
             self._descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
-
-    def keep_whole(self) -> Self:
-        """A checkpoint on a mount stays whole for as long as one of its files is open."""
-        with _errors_at(self._path), os.scandir(self._descriptor) as entries:
-            name = next((entry.name for entry in entries if entry.is_file()), None)
-        self._kept = None if name is None else self.open(name, "rb")
-        return self
-
-    def close(self) -> None:
-        if self._kept is not None:
-            self._kept.close()
-        super().close()
 
     def stat(self, path: str) -> os.stat_result:
         with _errors_at(os.path.join(self._path, path)):

@@ -105,7 +105,7 @@ class Site:
     def hold(self, path: str) -> Folder:
         if self._volume:
             return self._volume.open_directory(path)
-        return LocalDirectory(path).keep_whole()
+        return LocalDirectory(path)
 
 
 def create(current: Round, name: str) -> RangeFile:
