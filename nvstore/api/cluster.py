@@ -13,6 +13,7 @@ from nvstore.fs.filesystem import split_volume
 from nvstore.fs.settings import DEFAULT_BUFFER_BYTES, DEFAULT_CONNECT_TIMEOUT_S, Settings
 from nvstore.protocol import nodes as node_requests
 from nvstore.protocol import volumes as requests
+from nvstore.protocol.layout import Layout
 from nvstore.protocol.limits import DEFAULT_IO_TIMEOUT_S, check_label
 from nvstore.protocol.nodes import Device, Node, Status
 from nvstore.protocol.request import Request
@@ -84,10 +85,25 @@ class Cluster:
     def add_node(self, name: str, rack: str = "") -> None:
         self.call(node_requests.AddNode(name, rack))
 
-    def create_volume(self, name: str, *, size: int | str = 0, copies: int = 2) -> VolumeInfo:
-        """`size` is a quota on file bytes; 0 is none. The caller owns the top directory."""
+    def create_volume(
+        self,
+        name: str,
+        *,
+        size: int | str = 0,
+        copies: int | None = None,
+        ec: str | None = None,
+        block: bool = False,
+    ) -> VolumeInfo:
+        """Keep 2 copies, or `copies`, or the shards of `ec="K+M"`. The caller owns the top.
+
+        `size` is a block volume's size, and a file volume's quota on file bytes, 0 being none.
+        """
+        if ec is not None and copies is not None:
+            raise InvalidArgument("a volume has either copies or an erasure code, not both")
+        layout = Layout(2 if copies is None else copies) if ec is None else Layout.parse(ec)
+        owner, shards = (os.geteuid(), os.getegid()), (layout.data_shards, layout.parity_shards)
         return self.call(
-            requests.CreateVolume(name, copies, parse_size(size), os.geteuid(), os.getegid())
+            requests.CreateVolume(name, layout.copies, parse_size(size), *owner, *shards, block)
         )
 
     def volumes(self, deleted: bool = False) -> list[VolumeInfo]:

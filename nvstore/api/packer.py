@@ -88,7 +88,7 @@ async def _send(topic: _Topic, pack: _Pack) -> None:
     filesystem, lease = topic[0], topic[0].lease
     keys = lease.keys.reserve()
     try:
-        extent = await store(filesystem.devices, keys, pack.buffers, lease.granted.copies)
+        extent = await store(filesystem.devices, keys, pack.buffers, lease.granted.layout)
         request = CreatePacked(*topic[1:], extent, tuple(pack.files))
         await lease.call(request, only_under=split_key(extent.id)[0])
     finally:

@@ -3,7 +3,7 @@
 import contextlib
 import mmap
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, field
 
 import trio
@@ -84,6 +84,14 @@ class BufferPool:
         await self.budget.take(_size_class(size_bytes))
         return self._lend(size_bytes)
 
+    @contextlib.asynccontextmanager
+    async def borrowed(self, size_bytes: int) -> AsyncIterator[memoryview]:
+        buffer = await self.take(size_bytes)
+        try:
+            yield buffer
+        finally:
+            self.give(buffer)
+
     def try_take(self, size_bytes: int) -> memoryview | None:
         return self._lend(size_bytes) if self.budget.try_take(_size_class(size_bytes)) else None
 
@@ -116,3 +124,18 @@ def skip_bytes(buffers: Sequence[Bytes], count: int) -> list[Bytes]:
             return [memoryview(buffer)[count:], *buffers[index + 1 :]]
         count -= len(buffer)
     return []
+
+
+def split_evenly(buffers: Sequence[Bytes], part_bytes: int) -> list[list[memoryview]]:
+    """Cut what `buffers` hold into parts of this size, without copying."""
+    parts: list[list[memoryview]] = []
+    room_bytes = 0
+    for buffer in buffers:
+        rest = memoryview(buffer)
+        while rest:
+            if not room_bytes:
+                parts.append([])
+                room_bytes = part_bytes
+            parts[-1].append(rest[:room_bytes])
+            rest, room_bytes = rest[room_bytes:], room_bytes - len(parts[-1][-1])
+    return parts

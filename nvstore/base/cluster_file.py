@@ -18,14 +18,17 @@ class ClusterFile:
     cluster_id: bytes
     key: bytes = field(repr=False)
     meta: tuple[Address, ...]
+    rack: str = ""
+    """Of the host that has this file. Its reads prefer copies there."""
 
     @classmethod
     def load(cls, path: str | os.PathLike[str] | None = None) -> "ClusterFile":
-        file = ConfigFile(locate(path), ["cluster_id", "key", "meta"])
+        file = ConfigFile(locate(path), ["cluster_id", "key", "meta", "rack"])
         return cls(
             file.get("cluster_id", lambda text: _hex(text, ID_BYTES)),
             file.get("key", lambda text: _hex(text, KEY_BYTES)),
             file.get_list("meta", lambda text: Address.parse(text, META_PORT)),
+            file.get("rack", str, ""),
         )
 
     def save(self, path: Path) -> None:

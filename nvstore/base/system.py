@@ -4,6 +4,7 @@ Durations come from trio's clock, which a simulation replaces at `trio.run`.
 """
 
 import os
+import socket
 import time
 from collections.abc import Callable
 from functools import partial
@@ -21,6 +22,9 @@ _LULL_S = 0.0003
 class System:
     def now_ns(self) -> int:
         return time.time_ns()
+
+    def host_name(self) -> str:
+        return socket.gethostname()
 
     def random_bytes(self, count: int) -> bytes:
         return os.urandom(count)

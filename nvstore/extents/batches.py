@@ -6,6 +6,7 @@ from typing import NamedTuple
 from nvstore.base.checksum import BLOCK_BYTES, block_checksums, blocks_for
 from nvstore.base.errors import Error
 from nvstore.extents.devices import Devices
+from nvstore.extents.get import by_shard
 from nvstore.protocol.extents import BlockRange, Copy, Extent, GetMany
 
 
@@ -13,13 +14,24 @@ class Wanted(NamedTuple):
     extent: Extent
     copy: Copy
     offset: int
+    """In the copy."""
     length: int
 
 
-def pick_copy(devices: Devices, extent: Extent) -> Copy | None:
-    """Each client prefers devices in one order, so that its batches find neighbouring blocks."""
-    usable = [copy for copy in extent.copies if devices.is_trusted(copy.device)]
-    return min(usable, key=lambda copy: copy.device * (devices.turn | 1) % 1009, default=None)
+def locate(devices: Devices, extent: Extent, offset: int, length: int) -> Wanted | None:
+    """Find one good copy that has all of a range.
+
+    Each client prefers devices in one order, so that its batches find neighbouring blocks.
+    """
+    shard = 0
+    if extent.parity_shards:
+        (shard, offset, _), *more = by_shard(extent, offset, length)
+        if more:
+            return None
+    usable = [copy for copy in extent.copies if copy.shard == shard and devices.is_quick(copy)]
+    if len(usable) > 1:
+        usable.sort(key=lambda copy: (devices.cost(copy), copy.device * (devices.turn | 1) % 1009))
+    return Wanted(extent, usable[0], offset, length) if usable else None
 
 
 async def fetch_batch(devices: Devices, batch: Sequence[Wanted]) -> list[bytes | None]:
@@ -34,7 +46,8 @@ async def fetch_batch(devices: Devices, batch: Sequence[Wanted]) -> list[bytes |
     blocks = memoryview(bytearray(sum(one.block_count for one in ranges) * BLOCK_BYTES))
     device = batch[0].copy.device
     try:
-        reply = await devices.call(device, GetMany(device, ranges), into=[blocks])
+        request = GetMany(device, ranges, upkeep=devices.for_upkeep)
+        reply = await devices.call(device, request, into=[blocks])
     except Error:
         return [None] * len(batch)
     found: list[bytes | None] = []

@@ -8,10 +8,12 @@ from typing import Protocol, TypeVar
 import trio
 
 from nvstore.base.address import STORAGE_PORT, Address
-from nvstore.base.buffers import Bytes
+from nvstore.base.buffers import BufferPool, Bytes
 from nvstore.base.errors import DeviceFailed, Error, IncompatibleVersion, Unreachable, WrongKey
-from nvstore.protocol.extents import DeviceId, Key, format_device_id
-from nvstore.protocol.nodes import Device, DeviceMap, DeviceState, GetDeviceMap, ReportDamage
+from nvstore.base.units import MIB, format_duration
+from nvstore.extents.hedging import Hedger
+from nvstore.protocol.extents import Copy, DeviceId, Extent, Key, format_device_id
+from nvstore.protocol.nodes import Device, DeviceMap, GetDeviceMap, ReportDamage
 from nvstore.protocol.request import Request
 from nvstore.rpc.client import Channel, Endpoint
 
@@ -23,6 +25,10 @@ _REQUEST_S = 30.0
 """A device that takes longer over one extent is treated as dead, though its daemon answers."""
 _FIRST_SUSPICION_S = 1.0
 _LONGEST_SUSPICION_S = 60.0
+_SLOW_S = 2.0
+"""Reads avoid a device for this long after a hedge has beaten it."""
+_CODING_BYTES = 32 * MIB
+_REMEMBERED_KEYS = 4096
 
 
 class Meta(Protocol):
@@ -38,18 +44,27 @@ class _Suspicion:
 
 
 class Devices:
-    def __init__(self, endpoint: Endpoint, meta: Meta, nursery: trio.Nursery) -> None:
+    def __init__(
+        self, endpoint: Endpoint, meta: Meta, nursery: trio.Nursery, for_upkeep: bool = False
+    ) -> None:
         self.map = DeviceMap(())
         self.by_id: dict[DeviceId, Device] = {}
         self.io_timeout_s = meta.io_timeout_s
         self.turn = endpoint.system.random_id() % (1 << 20)
         """Counts extents from a random start, so that clients do not stripe in step."""
+        self.for_upkeep = for_upkeep
+        self.hedger = Hedger(nursery)
+        self.parity_buffers = BufferPool(_CODING_BYTES)
+        self.decode_buffers = BufferPool(_CODING_BYTES)
+        self._distances: dict[DeviceId, int] = {}
+        self._slow_until: dict[DeviceId, float] = {}
         self._endpoint = endpoint
         self._meta = meta
         self._nursery = nursery
         self._channels: dict[tuple[str, ...], Channel] = {}
         self._suspects: dict[DeviceId, _Suspicion] = {}
-        self._reported: set[Key] = set()
+        self._reported: dict[Key, float] = {}
+        """Copies found missing or damaged, and when the server was last told of each."""
         self._fetched_at = float("-inf")
         self._fetching = trio.Lock()
         self._fetch_queued = False
@@ -60,6 +75,7 @@ class Devices:
             if trio.current_time() - self._fetched_at > _MAP_REST_S:
                 self.map = await self._meta.call(GetDeviceMap())
                 self.by_id = {device.id: device for device in self.map.devices}
+                self._distances = self._measure_distances()
                 self._fetched_at = trio.current_time()
 
     async def prepare(self) -> None:
@@ -72,9 +88,30 @@ class Devices:
 
     def is_trusted(self, device_id: DeviceId) -> bool:
         device, suspicion = self.by_id.get(device_id), self._suspects.get(device_id)
-        if device is None or device.state != DeviceState.UP:
+        if device is None or not device.is_up:
             return False
         return suspicion is None or suspicion.until < trio.current_time()
+
+    def is_quick(self, copy: Copy) -> bool:
+        slow = self._slow_until.get(copy.device, 0) > trio.current_time()
+        return not slow and copy.key not in self._reported and self.is_trusted(copy.device)
+
+    def note_slow(self, device_id: DeviceId) -> None:
+        self._slow_until[device_id] = trio.current_time() + _SLOW_S
+
+    def in_order(self, extent: Extent, shard: int | None = None) -> list[Copy]:
+        """Return the copies of a shard, or all, with the best to read first."""
+        copies = [copy for copy in extent.copies if shard in (None, copy.shard)]
+        if len(copies) < 2:
+            return copies
+        # Each client starts at its own copy of each extent, so that many readers spread over them.
+        first = (self.turn + hash(int.from_bytes(extent.id))) % len(copies)
+        return sorted(copies[first:] + copies[:first], key=self.cost)
+
+    def cost(self, copy: Copy) -> int:
+        if self.is_quick(copy):
+            return self._distances[copy.device]
+        return 3 if self.is_trusted(copy.device) else 4
 
     def describe(self, device_id: DeviceId) -> str:
         device = self.by_id.get(device_id)
@@ -89,8 +126,9 @@ class Devices:
     ) -> R:
         """Raise Unreachable for whatever may pass, and DeviceFailed for what will not."""
         device = self.by_id.get(device_id)
-        if device and device.state == DeviceState.FAILED:
-            raise DeviceFailed(f"{self.describe(device_id)} has failed: {device.problem}")
+        if device and device.is_gone:
+            fate = f"has failed: {device.problem}" if device.problem else "was removed"
+            raise DeviceFailed(f"{self.describe(device_id)} {fate}")
         cause, started = "it is not in the device map", trio.current_time()
         if device is not None:
             cause = f"no answer within {_REQUEST_S:g} s"
@@ -102,12 +140,23 @@ class Devices:
             except (Unreachable, DeviceFailed, WrongKey, IncompatibleVersion) as error:
                 cause = str(error)
         self._suspect(device_id, trio.current_time() - started)
+        if device and device.down_s > self.io_timeout_s and not self.for_upkeep:
+            away = format_duration(device.down_s)
+            raise DeviceFailed(f"{self.describe(device_id)} has been down for {away}: {cause}")
         raise Unreachable(f"{self.describe(device_id)}: {cause}")
 
     def report_damage(self, key: Key) -> None:
-        if key not in self._reported:
-            self._reported.add(key)
+        if trio.current_time() - self._reported.get(key, float("-inf")) > _REQUEST_S:
+            if len(self._reported) >= _REMEMBERED_KEYS:
+                del self._reported[next(iter(self._reported))]
+            self._reported[key] = trio.current_time()
             self._nursery.start_soon(self._report, key)
+
+    def _measure_distances(self) -> dict[DeviceId, int]:
+        """0 on this host, 1 in its rack, 2 elsewhere."""
+        host, devices = self._endpoint.system.host_name(), self.map.devices
+        rack = self._endpoint.cluster.rack or next((d.rack for d in devices if d.host == host), "")
+        return {d.id: 0 if d.host == host else 1 if rack and d.rack == rack else 2 for d in devices}
 
     def _suspect(self, device_id: DeviceId, wasted_s: float) -> None:
         """Avoid the device for a time that grows with what trying it has cost."""
@@ -131,4 +180,3 @@ class Devices:
     async def _report(self, key: Key) -> None:
         with contextlib.suppress(Error):
             await self._meta.call(ReportDamage(key))
-        self._reported.discard(key)

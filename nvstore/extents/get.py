@@ -1,58 +1,164 @@
-"""Reading part of an extent into the caller's memory, from whichever copy checks out."""
+"""Reading part of an extent into the caller's memory: from a copy that checks out, or by decoding.
 
+Each call tries once. After an error the memory holds undefined bytes, and the class of the error
+says what may help: Unreachable, waiting; CopyMissing, a new map of the file; Corrupt or
+DeviceFailed, nothing.
+"""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from types import MappingProxyType
+
+from nvstore.base import coding
 from nvstore.base.checksum import BLOCK_BYTES, block_checksums, blocks_for
 from nvstore.base.errors import CopyMissing, Corrupt, DeviceFailed, Error, Unreachable
+from nvstore.base.tasks import for_each
 from nvstore.extents.devices import Devices
 from nvstore.protocol.extents import Copy, Extent, Get
-from nvstore.rpc.patience import persist
+
+_FAILURES = (Unreachable, CopyMissing, Corrupt, DeviceFailed)
+
+_Known = Mapping[int, tuple[int, memoryview]]
+"""For some shards, an offset and the bytes from there that have been read already."""
+_NOTHING: _Known = MappingProxyType({})
+
+
+class _Damaged(Exception):
+    """Some blocks are bad, so a part of the range may still be readable."""
+
+    def __init__(self, error: Error) -> None:
+        self.error = error
+
+
+def by_shard(extent: Extent, offset: int, length: int) -> list[tuple[int, int, int]]:
+    """Return the shard, the offset in it and the length of each part of a range."""
+    size, end = extent.shard_bytes, offset + length
+    return [
+        (start // size, max(offset - start, 0), min(end, start + size) - max(offset, start))
+        for start in range(offset - offset % size, end, size)
+    ]
 
 
 async def fetch(devices: Devices, extent: Extent, offset: int, into: memoryview) -> None:
-    """Fill `into`. After an error it holds undefined bytes.
-
-    Raises CopyMissing if the caller's map may be out of date, and Corrupt if the bytes are lost.
-    """
     await devices.prepare()
+    if not extent.parity_shards:
+        return await fetch_shard(devices, extent, 0, offset, into)
+    parts: dict[int, tuple[int, memoryview]] = {}
+    for shard, start, length in by_shard(extent, offset, len(into)):
+        parts[shard], into = (start, into[:length]), into[length:]
+    known: dict[int, tuple[int, memoryview]] = {}
+
+    async def read(shard: int) -> None:
+        await fetch_shard(devices, extent, shard, *parts[shard], known)
+        known[shard] = parts[shard]
+
+    # Those that will have to be decoded go last, so that the others are not fetched twice.
+    at_hand = {copy.shard for copy in extent.copies if devices.is_quick(copy)}
     try:
-        await _from_any_copy(devices, extent, offset, into)
-    except (Unreachable, Corrupt):  # An old map may call a device failed that has since recovered.
-
-        async def again() -> None:
-            await devices.refresh()
-            await salvage(devices, extent, offset, into)
-
-        await persist(again, devices.io_timeout_s, "every copy of the data")
+        for shards in (sorted(parts.keys() & at_hand), sorted(parts.keys() - at_hand)):
+            await for_each(read, shards, len(shards))
+    finally:
+        parts.clear()  # A hedge that is still running must not use the caller's memory.
+        known.clear()
 
 
-async def salvage(devices: Devices, extent: Extent, offset: int, into: memoryview) -> None:
-    """Read once, piecing the range together if every copy is damaged but in different blocks."""
+async def fetch_shard(
+    devices: Devices,
+    extent: Extent,
+    shard: int,
+    offset: int,
+    into: memoryview,
+    known: _Known = _NOTHING,
+) -> None:
+    """Pieces the range together if its sources are damaged, but in different blocks."""
     try:
-        await _from_any_copy(devices, extent, offset, into)
-    except Corrupt:
-        first_block, before = divmod(offset, BLOCK_BYTES)
-        half_blocks = blocks_for(before + len(into)) // 2
-        if not half_blocks:
-            raise
-        middle = (first_block + half_blocks) * BLOCK_BYTES
-        await salvage(devices, extent, offset, into[: middle - offset])
-        await salvage(devices, extent, middle, into[middle - offset :])
+        await _from_any_source(devices, extent, shard, offset, into, known)
+        return
+    except _Damaged as damaged:
+        error = damaged.error
+    first_block, before = divmod(offset, BLOCK_BYTES)
+    half_blocks = blocks_for(before + len(into)) // 2
+    if not half_blocks:
+        raise error
+    middle = (first_block + half_blocks) * BLOCK_BYTES
+    await fetch_shard(devices, extent, shard, offset, into[: middle - offset], known)
+    await fetch_shard(devices, extent, shard, middle, into[middle - offset :], known)
 
 
-async def _from_any_copy(devices: Devices, extent: Extent, offset: int, into: memoryview) -> None:
-    # Each client starts at its own copy of each extent, so that many readers spread over them.
-    first = (devices.turn + hash(int.from_bytes(extent.id))) % len(extent.copies)
-    copies = extent.copies[first:] + extent.copies[:first]
-    failures: list[Error] = []
-    for copy in sorted(copies, key=lambda copy: not devices.is_trusted(copy.device)):
+async def _from_any_source(
+    devices: Devices, extent: Extent, shard: int, offset: int, into: memoryview, known: _Known
+) -> None:
+    sources: list[Copy | None] = [*devices.in_order(extent, shard)]
+    if extent.parity_shards:  # None stands for decoding, which beats waiting for a bad device.
+        sources.insert(sum(1 for copy in sources if copy and devices.is_quick(copy)), None)
+
+    async def read(source: Copy | None, known: _Known, into: memoryview) -> None:
+        if source:
+            await fetch_copy(devices, extent, source, offset, into)
+        else:
+            await _decode(devices, extent, shard, offset, into, known)
+
+    async def hedge(into: memoryview) -> None:
         try:
-            return await fetch_copy(devices, extent, copy, offset, into)
-        except (Unreachable, CopyMissing, Corrupt, DeviceFailed) as error:
+            await read(sources[1], _NOTHING, into)
+        except _Damaged as damaged:
+            raise damaged.error from None
+
+    failures: list[Error] = []
+    for position, source in enumerate(sources):
+        try:
+            if position or not source or len(sources) < 2 or devices.for_upkeep:
+                await read(source, known, into)
+            elif await devices.hedger.read(partial(read, source, known), hedge, into):
+                devices.note_slow(source.device)
+            return
+        except _Damaged as damaged:
+            failures += [damaged.error, Corrupt("")]
+        except _FAILURES as error:
             failures.append(error.again())  # Its traceback would pin the caller's buffer.
-    causes = "; ".join(map(str, failures))
-    for kind in (Unreachable, CopyMissing):
-        if any(isinstance(failure, kind) for failure in failures):
-            raise kind(causes)
-    raise Corrupt(f"no copy of the data is intact: {causes}")
+    raise _verdict(failures, "no copy of the data is intact")
+
+
+async def _decode(
+    devices: Devices, extent: Extent, shard: int, offset: int, into: memoryview, known: _Known
+) -> None:
+    size, needed = len(into), extent.data_shards
+    found = {
+        other: bytes_there[offset - start : offset - start + size]
+        for other, (start, bytes_there) in known.items()
+        if start <= offset and offset + size <= start + len(bytes_there)
+    }
+    others = [c for c in devices.in_order(extent) if c.shard != shard and c.shard not in found]
+    failures: list[Error] = []
+
+    async def gather(part: memoryview) -> None:
+        while others:
+            copy = others.pop(0)
+            try:
+                await fetch_copy(devices, extent, copy, offset, part)
+            except _FAILURES as error:
+                failures.append(error.again())
+            else:
+                found[copy.shard] = part
+                return
+
+    count = needed - len(found)
+    async with devices.decode_buffers.borrowed(count * size) as buffer:
+        await for_each(gather, [buffer[n * size : (n + 1) * size] for n in range(count)], count)
+        if len(found) == needed:
+            return coding.derive(list(found), list(found.values()), [shard], into)
+    summary = f"only {len(found)} other shards are intact, of the {needed} needed"
+    raise _verdict(failures, summary)
+
+
+def _verdict(failures: Sequence[Error], summary: str) -> Exception:
+    causes = "; ".join(dict.fromkeys(filter(None, map(str, failures))))
+    kinds = {type(failure) for failure in failures}
+    hopeful = next((kind for kind in (Unreachable, CopyMissing) if kind in kinds), None)
+    error = hopeful(causes) if hopeful else DeviceFailed(f"{summary}{causes and ': '}{causes}")
+    if Corrupt not in kinds:
+        return error
+    return _Damaged(error if hopeful else Corrupt(str(error)))
 
 
 async def fetch_copy(
@@ -65,7 +171,8 @@ async def fetch_copy(
     if before or after:
         edges = memoryview(bytearray(before + after))
         buffers = [edges[:before], into, edges[before:]]
-    request = Get(copy.device, copy.key, first_block, blocks_for(before + len(into)))
+    count = blocks_for(before + len(into))
+    request = Get(copy.device, copy.key, first_block, count, upkeep=devices.for_upkeep)
     for _ in range(2):  # The network can damage a reply too: one mismatch does not blame the copy.
         try:
             reply = await devices.call(copy.device, request, into=buffers)

@@ -1,6 +1,12 @@
 """Keys. A lease owns every key that starts with its id, and closes them in rising order."""
 
+from typing import Protocol
+
 from nvstore.protocol.extents import Key, LeaseId, make_key
+
+
+class KeySource(Protocol):
+    def new_key(self) -> Key: ...
 
 
 class KeyRange:

@@ -1,98 +1,143 @@
-"""Storing an extent: its copies go out at once, and move to other devices if they must."""
+"""Storing an extent: its copies or shards go out at once, and move elsewhere if they must."""
 
-import hashlib
 from collections.abc import Sequence
 
 import trio
 
-from nvstore.base.buffers import Bytes
+from nvstore.base import coding
+from nvstore.base.buffers import Bytes, split_evenly
 from nvstore.base.checksum import BLOCK_BYTES, block_checksums
 from nvstore.base.errors import Error, NoSpace, TryAgain, Unavailable
 from nvstore.base.tasks import for_each
 from nvstore.extents import placement
 from nvstore.extents.devices import Devices
-from nvstore.extents.keys import Reservation
-from nvstore.protocol.extents import Copy, DeviceId, Extent, ExtentId, Put
-from nvstore.protocol.nodes import Device, DeviceState
+from nvstore.extents.keys import KeySource
+from nvstore.protocol.extents import Copy, DeviceId, Extent, ExtentId, Put, digest_of, shard_bytes
+from nvstore.protocol.layout import MAX_DATA_SHARDS, MIN_CODED_BYTES, Layout
+from nvstore.protocol.nodes import Device
 from nvstore.rpc.patience import persist
 
-_PADDING = memoryview(bytes(BLOCK_BYTES))
+_PADDING = memoryview(bytes(MAX_DATA_SHARDS * BLOCK_BYTES))
 _RECLAIM_WAIT_S = 15.0
 """A full pool is an error at once, unless deleted data is about to make room."""
 
 
+class _TooFewForShards(Exception):
+    pass
+
+
 async def store(
-    devices: Devices, keys: Reservation, buffers: Sequence[Bytes], copies: int
+    devices: Devices, keys: KeySource, buffers: Sequence[Bytes], layout: Layout
 ) -> Extent:
-    """Return once the bytes are durable on `copies` nodes, or on two if no more are up."""
-    upload = _Upload(devices, keys, buffers, copies)
-    try:
-        return await persist(upload.attempt, devices.io_timeout_s, "storage")
-    except Unavailable:
-        if upload.met_full_device:
-            raise _pool_is_full() from None
-        raise
+    """Return once the bytes are durable, on enough nodes to survive one more failure.
+
+    With too few nodes up for that many shards, they are stored as copies, and coded later.
+    """
+    if layout.parity_shards and (size_bytes := sum(map(len, buffers))) >= MIN_CODED_BYTES:
+        await devices.prepare()
+        parity_bytes = layout.parity_shards * shard_bytes(size_bytes, layout.data_shards)
+        try:
+            async with devices.parity_buffers.borrowed(parity_bytes) as parity:
+                return await _Upload(devices, keys, buffers, layout, parity).run()
+        except _TooFewForShards:
+            pass
+    return await _Upload(devices, keys, buffers, layout.uncoded).run()
 
 
 class _Upload:
     def __init__(
-        self, devices: Devices, keys: Reservation, buffers: Sequence[Bytes], wanted: int
+        self,
+        devices: Devices,
+        keys: KeySource,
+        buffers: Sequence[Bytes],
+        layout: Layout,
+        parity: memoryview | None = None,
     ) -> None:
         self._devices = devices
         self._keys = keys
-        self._wanted = wanted
+        self._layout = layout
         self._size_bytes = sum(map(len, buffers))
-        self._payload = [*buffers, _PADDING[: -self._size_bytes % BLOCK_BYTES]]
+        self._shard_bytes = shard_bytes(self._size_bytes, layout.data_shards)
         self._id = ExtentId(keys.new_key())
-        self._checksums = block_checksums(self._payload, self._id, 0)
         self._stored: dict[Copy, Device] = {}
         self._refusals: dict[DeviceId, Error] = {}
         self._started = trio.current_time()
         self._tries = 0
         self._full_tries = 0
         self._turn = devices.turn = (devices.turn + 1) % (1 << 32)
+        padded = [*buffers, _PADDING[: self._shard_bytes * layout.data_shards - self._size_bytes]]
+        self._shards: list[Sequence[Bytes]] = []
+        self._checksums: list[bytes] = []
+        if parity is None:
+            self._add_shards([padded])
+            self._missing = [0] * layout.copies
+            return
+        if len({device.node for device in self._up()}) < layout.least_width:
+            raise _TooFewForShards
+        # Checksums first: then a daemon refuses data that changed while its parity was computed.
+        self._add_shards(split_evenly(padded, self._shard_bytes))
+        self._missing = list(range(layout.width))
+        data_shards = layout.data_shards
+        coding.derive(self._missing[:data_shards], padded, self._missing[data_shards:], parity)
+        self._add_shards(split_evenly([parity], self._shard_bytes))
 
-    @property
-    def met_full_device(self) -> bool:
-        return any(isinstance(error, NoSpace) for error in self._refusals.values())
+    async def run(self) -> Extent:
+        try:
+            return await persist(self._attempt, self._devices.io_timeout_s, "storage")
+        except Unavailable:
+            if any(isinstance(error, NoSpace) for error in self._refusals.values()):
+                raise _pool_is_full() from None
+            raise
+        finally:
+            self._shards = []  # An error's traceback would pin the caller's memory.
 
-    async def attempt(self) -> Extent:
-        devices = self._devices
+    def _add_shards(self, shards: Sequence[Sequence[Bytes]]) -> None:
+        for shard in shards:
+            self._checksums.append(block_checksums(shard, self._id, len(self._shards)))
+            self._shards.append(shard)
+
+    async def _attempt(self) -> Extent:
+        devices, layout = self._devices, self._layout
         await (devices.refresh() if self._tries else devices.prepare())
         self._tries += 1
         self._refusals.clear()
-        while targets := self._targets():
+        while targets := list(zip(self._missing, self._targets(), strict=False)):
             await for_each(self._put, targets, len(targets))
-        if len(self._stored) < self._wanted:
+        if self._missing:
             self._accept_fewer_or_raise()
-        digest = hashlib.blake2b(self._checksums, digest_size=8).digest()
-        return Extent(self._id, self._size_bytes, tuple(self._stored), digest)
+        digest = b"".join(map(digest_of, self._checksums))
+        shards = (layout.data_shards, layout.parity_shards)
+        return Extent(self._id, self._size_bytes, tuple(self._stored), digest, *shards)
+
+    def _up(self) -> list[Device]:
+        return [
+            d for d in self._devices.map.devices if d.takes_copies and d.id not in self._refusals
+        ]
 
     def _targets(self) -> list[Device]:
-        missing = self._wanted - len(self._stored)
-        if not missing:
+        if not self._missing:
             return []
-        taken = list(self._stored.values())
-        untried = [d for d in self._devices.map.devices if d.id not in self._refusals]
-        trusted = [device for device in untried if self._devices.is_trusted(device.id)]
-        targets = placement.choose(trusted, missing, self._turn, taken)
-        if targets or len(taken) >= min(self._wanted, 2):
+        taken, up = list(self._stored.values()), self._up()
+        trusted = [device for device in up if self._devices.is_trusted(device.id)]
+        targets = placement.choose(trusted, len(self._missing), self._turn, taken)
+        if targets or len(taken) >= self._layout.least_width:
             return targets
-        up = [device for device in untried if device.state == DeviceState.UP]
-        return placement.choose(up, missing, self._turn, taken)
+        return placement.choose(up, len(self._missing), self._turn, taken)
 
-    async def _put(self, device: Device) -> None:
-        copy = Copy(self._keys.new_key(), device.id)
-        request = Put(device.id, copy.key, self._id, copy.shard, self._checksums)
+    async def _put(self, target: tuple[int, Device]) -> None:
+        shard, device = target
+        copy, upkeep = Copy(self._keys.new_key(), device.id, shard), self._devices.for_upkeep
+        request = Put(device.id, copy.key, self._id, shard, self._checksums[shard], upkeep=upkeep)
         try:
-            await self._devices.call(device.id, request, payload=self._payload)
+            await self._devices.call(device.id, request, payload=self._shards[shard])
         except Error as error:
             self._refusals[device.id] = error.again()  # Its traceback would pin the payload.
         else:
             self._stored[copy] = device
+            self._missing.remove(shard)
 
     def _accept_fewer_or_raise(self) -> None:
-        nodes = {device.node for device in self._stored.values()}
+        nodes, needed = {device.node for device in self._stored.values()}, self._layout.least_width
         full = {d for d, error in self._refusals.items() if isinstance(error, NoSpace)}
         # Nodes that are only away for now, and will have room when they are back.
         away = {
@@ -100,10 +145,10 @@ class _Upload:
             for device in self._devices.map.devices
             if device.node not in nodes
             and device.id not in full
-            and device.state != DeviceState.FAILED
-            and device.capacity_bytes - device.used_bytes >= self._size_bytes
+            and device.is_in_pool
+            and device.free_bytes >= self._shard_bytes
         }
-        if full and len(nodes) + len(away) < self._wanted:
+        if full and len(nodes) + len(away) < self._layout.width:
             self._full_tries += 1
             waited_s = trio.current_time() - self._started
             if self._full_tries < 3 or (
@@ -111,10 +156,12 @@ class _Upload:
             ):
                 raise TryAgain("the pool is full")
             raise _pool_is_full()
-        if len(nodes) < min(self._wanted, 2):
-            cause = next(map(str, self._refusals.values()), "see `nvstore status`")
-            needed = min(self._wanted, 2)
-            raise TryAgain(f"a write needs {needed} nodes, and {len(nodes)} took it; {cause}")
+        if len(nodes) >= needed:
+            return
+        if self._layout.parity_shards:
+            raise _TooFewForShards
+        cause = next(map(str, self._refusals.values()), "see `nvstore status`")
+        raise TryAgain(f"a write needs {needed} nodes, and {len(nodes)} took it; {cause}")
 
 
 def _pool_is_full() -> NoSpace:

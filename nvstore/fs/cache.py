@@ -73,6 +73,10 @@ class Cache:
         found = node.map if node else None
         return found if found and found.data_version == attr.data_version else None
 
+    def forget_map(self, inode: int) -> None:
+        if node := self._nodes.get(inode):
+            node.map = None
+
     def learn(self, facts: Facts, asked_at: float) -> None:
         stamp = facts.stamp
         self.revision += 1

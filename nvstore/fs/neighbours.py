@@ -10,7 +10,7 @@ from nvstore.base.buffers import Budget
 from nvstore.base.checksum import BLOCK_BYTES, blocks_for
 from nvstore.base.errors import Error
 from nvstore.base.units import KIB, MIB
-from nvstore.extents.batches import Wanted, fetch_batch, pick_copy
+from nvstore.extents.batches import Wanted, fetch_batch, locate
 from nvstore.extents.devices import Devices
 from nvstore.fs.metadata import Metadata
 from nvstore.protocol.extents import DeviceId
@@ -115,9 +115,7 @@ class Neighbours:
         known = self._metadata.cache.small_map(attr) if attr.size <= SMALL_BYTES else None
         if known is None or len(known.slices) != 1 or known.slices[0].length != attr.size:
             return None
-        extent = known.extents[0]
-        copy = pick_copy(self._devices, extent)
-        return Wanted(extent, copy, known.slices[0].extent_offset, attr.size) if copy else None
+        return locate(self._devices, known.extents[0], known.slices[0].extent_offset, attr.size)
 
     async def _list(self, request: List) -> None:
         with contextlib.suppress(Error):

@@ -2,7 +2,7 @@
 
 import trio
 
-from nvstore.base.errors import CopyMissing, Corrupt
+from nvstore.base.errors import CopyMissing, Corrupt, DeviceFailed, Unreachable
 from nvstore.base.tasks import for_each
 from nvstore.extents.devices import Devices
 from nvstore.extents.get import fetch
@@ -12,10 +12,12 @@ from nvstore.protocol.extents import Extent
 from nvstore.protocol.files import Attr, Committed, FileMap, GetMap
 from nvstore.protocol.limits import WINDOW_BYTES
 from nvstore.protocol.slices import Slice, window_start, windows
+from nvstore.rpc.patience import persist
 
 _MAP_AHEAD_BYTES = 256 * WINDOW_BYTES
 _WINDOWS_AT_ONCE = 8
 _SLICES_AT_ONCE = 32
+_DOUBT_EVERY_S = 5.0
 _ZEROS = memoryview(bytes(WINDOW_BYTES))
 
 _Located = list[tuple[Slice, Extent]]
@@ -27,6 +29,7 @@ class Reader:
         self._devices = devices
         self._map = SliceMap(0)
         self._size = 0
+        self._doubt_after = trio.current_time() + _DOUBT_EVERY_S
         self._mapping = trio.Lock()
 
     @property
@@ -65,16 +68,36 @@ class Reader:
                 located = self._find(attr, start, end)
                 if located is None:
                     located = await self._ask(attr, start, end)
-        while True:
-            count = max(0, min(end, self._size) - start)
-            try:
-                await self._fill(located, start, into[:count])
-                return count
-            except CopyMissing as error:  # The file changed, or its copies were moved.
+        try:
+            count = await self._fill(located, start, into)
+        except (Unreachable, CopyMissing, Corrupt, DeviceFailed):
+            return await self._read_patiently(attr, start, into)
+        if trio.current_time() > self._doubt_after and not all(
+            self._devices.is_quick(copy) for _, extent in located for copy in extent.copies
+        ):
+            # Repair may have made better copies since. The next read asks.
+            self._map, self._doubt_after = SliceMap(0), trio.current_time() + _DOUBT_EVERY_S
+            self._metadata.cache.forget_map(attr.inode)
+        return count
+
+    async def _read_patiently(self, attr: Attr, start: int, into: memoryview) -> int:
+        """Each try asks anew: the file may change, its copies move, and their devices return."""
+
+        async def attempt() -> int:
+            await self._devices.refresh()
+            stale: _Located | None = None
+            while True:
                 async with self._mapping:
-                    stale, located = located, await self._ask(attr, start, end)
-                if located == stale:
-                    raise Corrupt(f"no copy of the data is left: {error}") from None
+                    located = await self._ask(attr, start, start + len(into))
+                try:
+                    return await self._fill(located, start, into)
+                except (CopyMissing, Corrupt, DeviceFailed) as error:
+                    if located == stale:
+                        gone = "no copy of the data is left: " * isinstance(error, CopyMissing)
+                        raise Corrupt(f"{gone}{error}") from None
+                stale = located
+
+        return await persist(attempt, self._devices.io_timeout_s, "every copy of the data")
 
     def _find(self, attr: Attr, start: int, end: int) -> _Located | None:
         attr = self._metadata.cache.attr(attr.inode) or attr  # A long read may have seen a newer.
@@ -110,10 +133,10 @@ class Reader:
             if piece.offset < end and piece.end > start
         ]
 
-    async def _fill(self, located: _Located, start: int, into: memoryview) -> None:
-        position = 0
+    async def _fill(self, located: _Located, start: int, into: memoryview) -> int:
+        into, position = into[: max(0, self._size - start)], 0
         for piece, _ in located:
-            if (hole := piece.offset - start - position) > 0:
+            if (hole := min(piece.offset - start, len(into)) - position) > 0:
                 into[position : position + hole] = _ZEROS[:hole]
             position = piece.end - start
         if position < len(into):
@@ -124,4 +147,18 @@ class Reader:
             if part := into[piece.offset - start : piece.end - start]:
                 await fetch(self._devices, extent, piece.extent_offset, part)
 
+        if len(located) > 1:
+            located = _joined(located)
         await for_each(read_slice, located, min(len(located), _SLICES_AT_ONCE))
+        return len(into)
+
+
+def _joined(located: _Located) -> _Located:
+    """Compaction leaves neighbours apart if snapshots tell them apart. They are still one read."""
+    joined = located[:1]
+    for piece, extent in located[1:]:
+        if (whole := joined[-1][0].joined(piece)) is not None:
+            joined[-1] = (whole, extent)
+        else:
+            joined.append((piece, extent))
+    return joined

@@ -6,7 +6,8 @@ from nvstore.base.buffers import BufferPool
 from nvstore.base.errors import Error, NotFound
 from nvstore.base.tasks import for_each
 from nvstore.base.text import printable, quoted
-from nvstore.extents.get import fetch_copy, salvage
+from nvstore.extents.devices import Devices
+from nvstore.extents.get import by_shard, fetch, fetch_copy
 from nvstore.fs.filesystem import FileSystem
 from nvstore.protocol.checkpoints import ShowCheckpoint
 from nvstore.protocol.control import Verification
@@ -62,20 +63,14 @@ async def _verify_file(
 ) -> None:
     async def check(found: tuple[Slice, Extent]) -> None:
         piece, extent = found
-        failures = []
-        buffer = await pool.take(piece.length)
-        for copy in extent.copies:
-            try:
-                await fetch_copy(filesystem.devices, extent, copy, piece.extent_offset, buffer)
-            except Error as error:
-                failures.append(str(error))
-        kind = findings.degraded
-        if len(failures) == len(extent.copies):
-            try:
-                await salvage(filesystem.devices, extent, piece.extent_offset, buffer)
-            except Error:
-                kind = findings.lost
-        pool.give(buffer)
+        kind, devices = findings.degraded, filesystem.devices
+        async with pool.borrowed(EXTENT_BYTES) as buffer:
+            failures = await _bad_copies(devices, extent, piece, buffer)
+            if failures:
+                try:
+                    await fetch(devices, extent, piece.extent_offset, buffer[: piece.length])
+                except Error:
+                    kind = findings.lost
         if failures:
             kind.setdefault(path, f"bytes {piece.offset}-{piece.end - 1}: {'; '.join(failures)}")
 
@@ -87,6 +82,24 @@ async def _verify_file(
         extents = {extent.id: extent for extent in part.extents}
         await for_each(check, [(one, extents[one.extent]) for one in part.slices], _AT_ONCE)
         start = part.end
+
+
+async def _bad_copies(
+    devices: Devices, extent: Extent, piece: Slice, buffer: memoryview
+) -> list[str]:
+    """Read what every copy and parity shard holds of a slice."""
+    parts = by_shard(extent, piece.extent_offset, piece.length)
+    ranges = {shard: (start, length) for shard, start, length in parts}
+    parity_range = parts[0][1:] if len(parts) == 1 else (0, extent.shard_bytes)
+    failures = []
+    for copy in extent.copies:
+        if copy.shard in ranges or copy.shard >= extent.data_shards:
+            start, length = ranges.get(copy.shard, parity_range)
+            try:
+                await fetch_copy(devices, extent, copy, start, buffer[:length])
+            except Error as error:
+                failures.append(str(error))
+    return failures
 
 
 def _lines(found: dict[bytes, str]) -> tuple[str, ...]:

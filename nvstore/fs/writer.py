@@ -166,7 +166,7 @@ class Writer:
         assert batch.keys is not None
         shared = self._shared
         batch.extent = await store(
-            shared.devices, batch.keys, batch.buffers, shared.lease.granted.copies
+            shared.devices, batch.keys, batch.buffers, shared.lease.granted.layout
         )
 
     def _ready(self) -> list[Batch]:

@@ -1,7 +1,9 @@
 """Extents and their copies, and the requests that a storage daemon answers."""
 
+import hashlib
 from typing import NewType
 
+from nvstore.base.checksum import BLOCK_BYTES, blocks_for
 from nvstore.protocol.codec import record
 from nvstore.protocol.limits import EXTENT_BYTES
 from nvstore.protocol.request import Access, Done, Effect, Request, request
@@ -15,6 +17,7 @@ ExtentId = NewType("ExtentId", bytes)
 """Drawn from the same serial numbers as keys. It stays when copies move."""
 
 KEY_BYTES = 16
+DIGEST_BYTES = 8
 PLAIN_ENCODING = 0
 
 
@@ -28,6 +31,15 @@ def split_key(key: bytes) -> tuple[LeaseId, int]:
 
 def format_device_id(device: int) -> str:
     return f"{device:016x}"
+
+
+def digest_of(checksums: bytes) -> bytes:
+    return hashlib.blake2b(checksums, digest_size=DIGEST_BYTES).digest()
+
+
+def shard_bytes(size_bytes: int, data_shards: int) -> int:
+    """Data shards are consecutive runs of whole blocks, all as long, filled up with zeros."""
+    return blocks_for(-(-size_bytes // data_shards)) * BLOCK_BYTES
 
 
 @record
@@ -50,6 +62,13 @@ class Extent:
     data_shards: int = 1
     parity_shards: int = 0
 
+    @property
+    def shard_bytes(self) -> int:
+        return shard_bytes(self.size_bytes, self.data_shards)
+
+    def shard_digest(self, shard: int) -> bytes:
+        return self.digest[shard * DIGEST_BYTES : (shard + 1) * DIGEST_BYTES]
+
 
 @request(1, Access.WRITE, Effect.REPEATABLE, payload_bytes=EXTENT_BYTES)
 class Put(Request[Done]):
@@ -67,6 +86,8 @@ class Put(Request[Done]):
     encoding: int = PLAIN_ENCODING
     grant: bytes = b""
     """Empty on a connection that proved the cluster key."""
+    upkeep: bool = False
+    """Compaction's, which may use the device's headroom."""
 
 
 @record
@@ -85,6 +106,7 @@ class Get(Request[Blocks]):
     first_block: int
     block_count: int
     grant: bytes = b""
+    upkeep: bool = False
 
 
 @record
@@ -107,3 +129,4 @@ class GetMany(Request[ManyBlocks]):
     device: DeviceId
     ranges: tuple[BlockRange, ...]
     grant: bytes = b""
+    upkeep: bool = False

@@ -2,6 +2,7 @@
 
 from nvstore.protocol.codec import record
 from nvstore.protocol.extents import LeaseId
+from nvstore.protocol.layout import Layout
 from nvstore.protocol.request import Access, Done, Effect, Request, request
 from nvstore.protocol.volumes import VolumeId
 
@@ -13,6 +14,13 @@ class Granted:
     copies: int
     generation: int = 0
     """Of the snapshot, if the lease is on one."""
+    data_shards: int = 1
+    parity_shards: int = 0
+    block: bool = False
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(self.copies, self.data_shards, self.parity_shards)
 
 
 @request(40, Access.ANY, Effect.REPEATABLE)

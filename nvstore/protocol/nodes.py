@@ -13,6 +13,26 @@ class DeviceState(enum.StrEnum):
     FAILED = "failed"
 
 
+class DeviceMode(enum.StrEnum):
+    """What an operator has asked for. Only an active device takes new copies."""
+
+    ACTIVE = "active"
+    MAINTENANCE = "maintenance"
+    DRAINING = "draining"
+    REMOVED = "removed"
+
+
+@record
+class Drive:
+    """What tells an operator which drive to pull. The counts are since its daemon started."""
+
+    host: str = ""
+    model: str = ""
+    serial: str = ""
+    read_errors: int = 0
+    write_errors: int = 0
+
+
 @record
 class Device:
     id: DeviceId
@@ -24,6 +44,40 @@ class Device:
     capacity_bytes: int
     used_bytes: int
     problem: str = ""
+    mode: str = DeviceMode.ACTIVE
+    down_s: float = 0.0
+    host: str = ""
+    model: str = ""
+    serial: str = ""
+    read_errors: int = 0
+    write_errors: int = 0
+    damaged_copies: int = 0
+    """Found missing or failing their checksums, over the device's life."""
+
+    @property
+    def is_up(self) -> bool:
+        return self.state == DeviceState.UP
+
+    @property
+    def is_gone(self) -> bool:
+        """Nobody should wait for it to come back."""
+        return self.state == DeviceState.FAILED or (
+            self.mode == DeviceMode.REMOVED and not self.is_up
+        )
+
+    @property
+    def takes_copies(self) -> bool:
+        return self.state == DeviceState.UP and self.mode == DeviceMode.ACTIVE
+
+    @property
+    def is_in_pool(self) -> bool:
+        """It takes copies, or is expected to again."""
+        leaving = self.mode in (DeviceMode.DRAINING, DeviceMode.REMOVED)
+        return not leaving and self.state != DeviceState.FAILED
+
+    @property
+    def free_bytes(self) -> int:
+        return max(0, self.capacity_bytes - self.used_bytes)
 
 
 @record
@@ -53,6 +107,7 @@ class DeviceReport:
     """Stored keys that no orders have yet told the daemon to keep."""
     deleted: tuple[Key, ...] = ()
     """Keys from earlier orders that are now durably gone, or were never there."""
+    drive: Drive | None = None
 
 
 @record
@@ -80,6 +135,8 @@ class Heartbeat(Request[Orders]):
     addresses: tuple[str, ...]
     version: str
     devices: tuple[DeviceReport, ...]
+    busy: bool = False
+    """Clients have read or written since the last heartbeat."""
 
 
 @record
@@ -90,6 +147,7 @@ class Node:
     state: str
     """`up`, `down`, or `new` until its first heartbeat."""
     version: str
+    maintenance: bool = False
 
 
 @record
@@ -124,6 +182,12 @@ class Status:
     devices: int
     volumes: int
     clients: int
+    repair_bytes: int = 0
+    """What repair has yet to write, now or once a grace period ends."""
+    repair_s: float = 0.0
+    """An estimate of how long that will take, from when it starts."""
+    held_bytes: int = 0
+    """Of `used_bytes`, what only a metadata backup still names."""
 
 
 @request(14, Access.ADMIN)

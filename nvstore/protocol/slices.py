@@ -33,6 +33,13 @@ class Slice:
         if self.end > end:
             yield self.within(end, self.end)
 
+    def joined(self, following: "Slice") -> "Slice | None":
+        """Return both as one, if the other goes on where this ends, in the file and the extent."""
+        ending = (self.end, self.extent, self.extent_offset + self.length)
+        if (following.offset, following.extent, following.extent_offset) != ending:
+            return None
+        return Slice(self.offset, self.length + following.length, self.extent, self.extent_offset)
+
     def at(self, offset: int) -> "Slice":
         return Slice(offset, self.length, self.extent, self.extent_offset)
 

@@ -4,6 +4,7 @@ import enum
 from typing import NewType
 
 from nvstore.protocol.codec import record
+from nvstore.protocol.layout import Layout
 from nvstore.protocol.request import Access, Done, Effect, Request, request
 
 VolumeId = NewType("VolumeId", int)
@@ -26,7 +27,7 @@ class VolumeInfo:
     state: str
     copies: int
     size_bytes: int
-    """The quota, or 0 for none."""
+    """A block volume's size. A file volume's quota, or 0 for none."""
     used_bytes: int
     """File bytes in the live volume, counted once and without holes."""
     inodes: int
@@ -36,6 +37,13 @@ class VolumeInfo:
     snapshot_keep: int = 0
     purge_at_ns: int = 0
     """Until when a deleted volume can be undeleted."""
+    data_shards: int = 1
+    parity_shards: int = 0
+    block: bool = False
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(self.copies, self.data_shards, self.parity_shards)
 
 
 @record
@@ -50,6 +58,10 @@ class CreateVolume(Request[VolumeInfo]):
     size_bytes: int = 0
     uid: int = 0
     gid: int = 0
+    data_shards: int = 1
+    parity_shards: int = 0
+    """With parity, `copies` is ignored."""
+    block: bool = False
 
 
 @request(21, Access.ADMIN)

@@ -1,11 +1,11 @@
-"""`nvstore volume`: file systems in the pool."""
+"""`nvstore volume`: file systems and disks in the pool."""
 
 from typing import Annotated
 
 import typer
 
 from nvstore.base.units import format_duration, format_size, parse_size
-from nvstore.protocol.limits import MAX_COPIES
+from nvstore.protocol.layout import MAX_COPIES, Layout
 from nvstore.protocol.volumes import DEFAULT_UNDELETE_S, VolumeInfo
 from nvstore_client.cli.connection import connect
 from nvstore_client.cli.options import (
@@ -21,7 +21,6 @@ from nvstore_client.cli.options import (
 )
 from nvstore_client.cli.output import (
     confirm,
-    counted,
     format_time,
     print_fields,
     print_json,
@@ -39,14 +38,32 @@ NewName = Annotated[str, name_argument("volume", "NEW")]
 @commands.command()
 def create(
     name: VolumeName,
-    size: Annotated[int, size_option("The quota. 0 is none.")] = 0,
-    copies: Annotated[int, number_option("Each on another node.", 1, MAX_COPIES)] = 2,
+    size: Annotated[int, size_option("A block volume's size, or a quota. 0 is none.")] = 0,
+    copies: Annotated[
+        int | None, number_option("Each on another node. Default: 2.", 1, MAX_COPIES)
+    ] = None,
+    ec: Annotated[
+        Layout | None,
+        typer.Option(
+            metavar="K+M",
+            parser=parsed_by(Layout.parse),
+            help="In place of copies: K data and M parity shards, each on another node.",
+        ),
+    ] = None,
+    block: Annotated[bool, typer.Option("--block", help="A disk, not a file system.")] = False,
     as_json: Json = False,
 ) -> None:
     """Create an empty volume."""
+    if ec and copies:
+        raise typer.BadParameter("give --copies or --ec, not both")
+    if block and not size:
+        raise typer.BadParameter("a block volume needs --size")
     with connect() as cluster:
-        volume = cluster.create_volume(name, size=size, copies=copies)
-    report(volume, as_json, f"Created volume {name}, with {counted(copies, 'copy', 'copies')}.")
+        volume = cluster.create_volume(
+            name, size=size, copies=copies, ec=str(ec) if ec else None, block=block
+        )
+    layout = f"erasure code {ec}" if ec else volume.layout
+    report(volume, as_json, f"Created {'block ' * block}volume {name}, with {layout}.")
 
 
 @commands.command("list")
@@ -63,12 +80,13 @@ def list_volumes(
         print_json(volumes)
         return
     print_table(
-        ("name", "state", "copies", "used", "quota", "inodes", "snapshots"),
+        ("name", "kind", "state", "layout", "used", "size", "inodes", "snapshots"),
         (
             (
                 v.name,
+                _kind(v),
                 _state(v),
-                v.copies,
+                str(v.layout).replace(" ", "-"),
                 format_size(v.used_bytes),
                 _quota(v),
                 v.inodes,
@@ -90,10 +108,11 @@ def info(name: VolumeName, as_json: Json = False) -> None:
     print_fields(
         {
             "name": volume.name,
+            "kind": _kind(volume),
             "state": _state(volume),
-            "copies": volume.copies,
+            "layout": volume.layout,
             "used": format_size(volume.used_bytes),
-            "quota": _quota(volume),
+            _size_word(volume): _quota(volume),
             "inodes": volume.inodes,
             "snapshots": volume.snapshots,
             "schedule": _schedule(volume),
@@ -110,10 +129,10 @@ def resize(
     ],
     as_json: Json = False,
 ) -> None:
-    """Change a volume's quota."""
+    """Change a volume's quota, or grow a block volume."""
     with connect() as cluster:
         volume = cluster.update_volume(name, size=size)
-    report(volume, as_json, f"The quota of {name} is now {_quota(volume)}.")
+    report(volume, as_json, f"The {_size_word(volume)} of {name} is now {_quota(volume)}.")
 
 
 @commands.command("set")
@@ -135,7 +154,8 @@ def set_options(
         volume = cluster.update_volume(
             name, size=size, snapshot_every=snapshot_every, snapshot_keep=snapshot_keep
         )
-    report(volume, as_json, f"Volume {name}: quota {_quota(volume)}; schedule {_schedule(volume)}.")
+    limit = f"{_size_word(volume)} {_quota(volume)}"
+    report(volume, as_json, f"Volume {name}: {limit}; schedule {_schedule(volume)}.")
 
 
 @commands.command()
@@ -187,6 +207,14 @@ def clone(source: Snapshot, new: NewName, as_json: Json = False) -> None:
         with waiting(f"Cloning {source}"):
             cluster.clone_volume(source.volume, source.name, new)
         report(cluster.volume_info(new), as_json, f"Cloned {source} as volume {new}.")
+
+
+def _kind(volume: VolumeInfo) -> str:
+    return "block" if volume.block else "files"
+
+
+def _size_word(volume: VolumeInfo) -> str:
+    return "size" if volume.block else "quota"
 
 
 def _state(volume: VolumeInfo) -> str:

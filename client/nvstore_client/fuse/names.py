@@ -9,7 +9,6 @@ from nvstore.base.errors import Error, InvalidArgument, NameTooLong, NotFound, S
 from nvstore.base.text import quoted
 from nvstore.protocol import files
 from nvstore.protocol.limits import CONTROL_NAME, MAX_NAME_BYTES
-from nvstore.protocol.nodes import DeviceState
 from nvstore.protocol.volumes import GetVolume
 from nvstore_client.fuse import kernel
 from nvstore_client.fuse.directories import Listing
@@ -203,12 +202,12 @@ class NameOperations(pyfuse3.Operations):
 
     @translate_errors
     async def statfs(self, ctx: Context) -> pyfuse3.StatvfsData:
-        """Sizes are in file bytes: the quota, or the pool divided by the volume's copies."""
+        """Sizes are in file bytes: the quota, or the pool divided by its layout's overhead."""
         volume = await self._metadata.call(GetVolume())
         await self._filesystem.devices.refresh()
-        devices = [d for d in self._filesystem.devices.map.devices if d.state != DeviceState.FAILED]
-        total = sum(device.capacity_bytes for device in devices) // volume.copies
-        free = max(0, total - sum(device.used_bytes for device in devices) // volume.copies)
+        devices = [d for d in self._filesystem.devices.map.devices if d.is_in_pool]
+        total = int(sum(device.capacity_bytes for device in devices) / volume.layout.overhead)
+        free = int(sum(device.free_bytes for device in devices) / volume.layout.overhead)
         available = free
         if volume.size_bytes:
             total, free = volume.size_bytes, max(0, volume.size_bytes - volume.used_bytes)

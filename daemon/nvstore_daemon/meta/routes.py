@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from nvstore.protocol import checkpoints, files, leases, locks, nodes, volumes
+from nvstore.protocol import blocks, checkpoints, files, leases, locks, nodes, volumes
 from nvstore.protocol.packs import CreatePacked
 from nvstore.protocol.request import Request
 from nvstore_daemon.meta.ops import (
@@ -18,6 +18,7 @@ from nvstore_daemon.meta.ops import (
     rounds,
     snapshots,
 )
+from nvstore_daemon.meta.ops import blocks as block_ops
 from nvstore_daemon.meta.ops import leases as lease_ops
 from nvstore_daemon.meta.ops import locks as lock_ops
 from nvstore_daemon.meta.ops import volumes as volume_ops
@@ -41,6 +42,8 @@ OPERATIONS: dict[type[Request[Any]], Operation] = {
     volumes.ListSnapshots: snapshots.list_snapshots,
     volumes.DeleteSnapshot: snapshots.delete,
     volumes.RestoreSnapshot: snapshots.restore,
+    blocks.Attach: block_ops.attach,
+    blocks.ListAttachments: block_ops.list_attachments,
     leases.OpenLease: lease_ops.open_lease,
     leases.CloseLease: lease_ops.close_lease,
     leases.UpdateLease: lease_ops.update_lease,

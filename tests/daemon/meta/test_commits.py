@@ -10,6 +10,7 @@ from nvstore.extents.put import store
 from nvstore.protocol.extents import Extent, Put
 from nvstore.protocol.files import Commit, Create, Rename
 from nvstore.protocol.frames import Origin
+from nvstore.protocol.layout import Layout
 from nvstore.protocol.leases import CloseLease, OpenLease
 from nvstore.protocol.limits import ROOT_INODE
 from nvstore.protocol.slices import Slice
@@ -21,7 +22,7 @@ async def uncommitted(client, data=b"stored", copies=2):
     """Return a reservation, and a commit that has not been sent."""
     inode = (await client.create("file")).file.inode
     keys = client.fs.lease.keys.reserve()
-    extent = await store(client.fs.devices, keys, [data], copies)
+    extent = await store(client.fs.devices, keys, [data], Layout(copies))
     return keys, Commit(inode, (extent,), (Slice(0, len(data), extent.id, 0),))
 
 

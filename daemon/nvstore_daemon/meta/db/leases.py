@@ -23,6 +23,7 @@ class Lease:
     version: str
     mount: str
     opened_ns: int
+    block: int
 
 
 LEASES = Table("leases", Lease, ("id",))

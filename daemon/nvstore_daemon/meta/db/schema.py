@@ -34,7 +34,8 @@ CREATE TABLE volumes (
     size_bytes BIGINT NOT NULL, used_bytes BIGINT NOT NULL, inodes BIGINT NOT NULL,
     created_ns BIGINT NOT NULL, next_inode BIGINT NOT NULL, generation BIGINT NOT NULL,
     frozen BIGINT NOT NULL, snapshot_every_ns BIGINT NOT NULL, snapshot_keep BIGINT NOT NULL,
-    purge_at_ns BIGINT NOT NULL) {{clustered}};
+    purge_at_ns BIGINT NOT NULL, data_shards BIGINT NOT NULL, parity_shards BIGINT NOT NULL,
+    block BIGINT NOT NULL) {{clustered}};
 CREATE INDEX volumes_by_name ON volumes (name);
 
 CREATE TABLE snapshots (
@@ -114,7 +115,12 @@ CREATE TABLE leases (
     id BIGINT PRIMARY KEY, volume BIGINT NOT NULL, snapshot BIGINT NOT NULL,
     caches BIGINT NOT NULL, term_ns BIGINT NOT NULL, watermark BIGINT NOT NULL,
     keys_closed_below BIGINT NOT NULL, host TEXT NOT NULL, pid BIGINT NOT NULL,
-    version TEXT NOT NULL, mount TEXT NOT NULL, opened_ns BIGINT NOT NULL) {{clustered}};
+    version TEXT NOT NULL, mount TEXT NOT NULL, opened_ns BIGINT NOT NULL,
+    block BIGINT NOT NULL) {{clustered}};
+
+CREATE TABLE attachments (
+    lease BIGINT PRIMARY KEY, writable BIGINT NOT NULL, place TEXT NOT NULL,
+    since_ns BIGINT NOT NULL) {{clustered}};
 
 CREATE TABLE outcomes (
     lease BIGINT NOT NULL, sequence BIGINT NOT NULL, failed BIGINT NOT NULL,

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from nvstore.base.errors import NotFound
 from nvstore.base.text import quoted
+from nvstore.protocol.layout import Layout
 from nvstore.protocol.limits import ROOT_INODE, is_label
 from nvstore.protocol.volumes import VolumeId
 from nvstore_daemon.meta.db.database import Database
@@ -30,6 +31,13 @@ class Volume:
     snapshot_every_ns: int = 0
     snapshot_keep: int = 0
     purge_at_ns: int = 0
+    data_shards: int = 1
+    parity_shards: int = 0
+    block: int = 0
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(self.copies, self.data_shards, self.parity_shards)
 
 
 @dataclass(frozen=True, slots=True)

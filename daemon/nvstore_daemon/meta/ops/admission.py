@@ -2,7 +2,8 @@
 
 from nvstore.base.errors import InvalidArgument, Misplaced
 from nvstore.protocol.extents import KEY_BYTES, Extent, split_key
-from nvstore.protocol.limits import EXTENT_BYTES, MAX_COPIES
+from nvstore.protocol.layout import MAX_COPIES
+from nvstore.protocol.limits import EXTENT_BYTES
 from nvstore.protocol.slices import Slice
 from nvstore_daemon.meta.db import extents
 from nvstore_daemon.meta.db.database import all_in

@@ -39,10 +39,14 @@ def open_lease(tx: Transaction, request: OpenLease) -> Granted:
         version=printable(request.version[:64]),
         mount=printable(request.mount[:4096]),
         opened_ns=tx.now_ns,
+        block=volume.block if volume else 0,
     )
     LEASES.save(tx.db, lease)
     tx.announce(LeaseOpened(lease))
-    return Granted(lease.id, VolumeId(lease.volume), volume.copies if volume else 0, snapshot)
+    if volume is None:
+        return Granted(lease.id, VolumeId(0), 0)
+    shards = (volume.data_shards, volume.parity_shards)
+    return Granted(lease.id, volume.id, volume.copies, snapshot, *shards, bool(volume.block))
 
 
 def _volume_for(tx: Transaction, request: OpenLease) -> volumes.Volume | None:
@@ -85,7 +89,7 @@ def end(tx: Transaction, lease: LeaseId, fate_of_ranks: str) -> None:
     """Give up all that the lease holds. Its keys close, so nothing more commits under it."""
     round_endings.abort_rounds_of(tx, lease, fate_of_ranks)
     locks.release_all(tx, lease)
-    for table in ("holds", "outcomes"):
+    for table in ("holds", "outcomes", "attachments"):
         tx.db.run(f"DELETE FROM {table} WHERE lease = ?", lease)
     tx.db.run("DELETE FROM leases WHERE id = ?", lease)
     tx.announce(LeaseClosed(lease))

@@ -10,6 +10,7 @@ from nvstore.protocol.request import Access, Effect, Failure, Request
 from nvstore_daemon.meta.db.database import one
 from nvstore_daemon.meta.db.leases import LEASES
 from nvstore_daemon.meta.db.transaction import Transaction
+from nvstore_daemon.meta.ops import blocks
 
 Operation = Callable[[Transaction, Any], Any]
 
@@ -25,7 +26,7 @@ def perform(tx: Transaction, operation: Operation, request: Request[Any], origin
         if tx.caller.snapshot and request.ACCESS is Access.WRITE:
             raise ReadOnly("a snapshot is read-only")
     if request.EFFECT is not Effect.ONCE:
-        return operation(tx, request)
+        return _run(tx, operation, request)
     lease = tx.lease
     if origin.sequence < max(lease.watermark, 1):
         raise InvalidArgument("this request was answered before, and its outcome is forgotten")
@@ -37,7 +38,7 @@ def perform(tx: Transaction, operation: Operation, request: Request[Any], origin
         failure = codec.decode(Failure, stored[1])
         return rebuild(failure.name, failure.errno, failure.message)
     try:
-        result = recorded = operation(tx, request)
+        result = recorded = _run(tx, operation, request)
     except TryAgain:
         raise
     except Error as error:
@@ -56,3 +57,9 @@ def perform(tx: Transaction, operation: Operation, request: Request[Any], origin
             "DELETE FROM outcomes WHERE lease = ? AND sequence < ?", lease.id, origin.watermark
         )
     return result
+
+
+def _run(tx: Transaction, operation: Operation, request: Request[Any]) -> Any:
+    if tx.caller and tx.caller.block and request.ACCESS is Access.WRITE:
+        blocks.check_change(tx, request)
+    return operation(tx, request)

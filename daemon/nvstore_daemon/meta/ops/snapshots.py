@@ -19,7 +19,7 @@ from nvstore_daemon.meta.db.database import value
 from nvstore_daemon.meta.db.events import VolumeReplaced
 from nvstore_daemon.meta.db.transaction import Transaction
 from nvstore_daemon.meta.db.volumes import JOBS, SNAPSHOTS, VOLUMES, Job, JobKind, Snapshot, Volume
-from nvstore_daemon.meta.ops import round_endings
+from nvstore_daemon.meta.ops import blocks, round_endings
 from nvstore_daemon.meta.ops import volumes as volume_ops
 
 
@@ -55,6 +55,7 @@ def list_snapshots(tx: Transaction, request: ListSnapshots) -> Snapshots:
 def delete(tx: Transaction, request: DeleteSnapshot) -> Done:
     volume = volumes.require(tx.db, request.volume)
     snapshot = volumes.require_snapshot(tx.db, volume, request.name)
+    blocks.require_detached(tx, volume, snapshot.generation)
     if use := in_use(tx, snapshot):
         raise Busy(f"snapshot '{volume.name}@{snapshot.name}' is {use}")
     drop(tx, volume, snapshot)
@@ -83,6 +84,9 @@ def drop(tx: Transaction, volume: Volume, snapshot: Snapshot) -> None:
 def restore(tx: Transaction, request: RestoreSnapshot) -> Done:
     volume = volume_ops.require_ready(volumes.require(tx.db, request.volume))
     snapshot = volumes.require_snapshot(tx.db, volume, request.name)
+    if volume.block:
+        blocks.require_detached(tx, volume, 0)
+        volume.size_bytes = blocks.size_in_snapshot(tx, volume, snapshot.generation)
     tx.enter(volume)
     round_endings.abort_all(tx, f"the volume was restored to snapshot '{snapshot.name}'")
     volume.state = VolumeState.RESTORING
@@ -96,7 +100,10 @@ def restore(tx: Transaction, request: RestoreSnapshot) -> Done:
 def clone(tx: Transaction, request: CloneVolume) -> VolumeInfo:
     source = volumes.require(tx.db, request.name)
     snapshot = volumes.require_snapshot(tx.db, source, request.snapshot)
-    volume = volume_ops.new_volume(tx, request.new_name, source.copies, source.size_bytes)
+    block, size_bytes = bool(source.block), source.size_bytes
+    if block:
+        size_bytes = blocks.size_in_snapshot(tx, source, snapshot.generation)
+    volume = volume_ops.new_volume(tx, request.new_name, source.layout, size_bytes, block)
     volume.state, volume.next_inode = VolumeState.CLONING, source.next_inode
     volume.used_bytes, volume.inodes = snapshot.used_bytes, snapshot.inodes
     VOLUMES.save(tx.db, volume)

@@ -5,7 +5,8 @@ import stat
 from nvstore.base.errors import AlreadyExists, Busy, InvalidArgument, NotFound
 from nvstore.base.text import quoted
 from nvstore.base.units import format_size
-from nvstore.protocol.limits import MAX_COPIES, ROOT_INODE, check_label
+from nvstore.protocol.layout import Layout
+from nvstore.protocol.limits import ROOT_INODE, check_label
 from nvstore.protocol.request import Done
 from nvstore.protocol.volumes import (
     CreateVolume,
@@ -25,34 +26,47 @@ from nvstore_daemon.meta.db.events import JobAdded, VolumeReplaced
 from nvstore_daemon.meta.db.leases import LEASES, Lease
 from nvstore_daemon.meta.db.transaction import Transaction
 from nvstore_daemon.meta.db.volumes import JOBS, VOLUMES, Job, JobKind, Volume
-from nvstore_daemon.meta.ops import attributes, round_endings
+from nvstore_daemon.meta.ops import attributes, blocks, round_endings
 
 _MAX_SECONDS = 100 * 365 * 86400
 
 
 def create(tx: Transaction, request: CreateVolume) -> VolumeInfo:
-    if not 1 <= request.copies <= MAX_COPIES:
-        raise InvalidArgument(f"a volume has 1 to {MAX_COPIES} copies, not {request.copies}")
+    shards = (request.data_shards, request.parity_shards)
+    layout = Layout.replicated(request.copies) if shards == (1, 0) else Layout.coded(*shards)
     attributes.check_ids(request.uid, request.gid)
-    volume = new_volume(tx, request.name, request.copies, request.size_bytes)
+    volume = new_volume(tx, request.name, layout, request.size_bytes, request.block)
     nodes = value(tx.db, "SELECT count(DISTINCT node) FROM devices WHERE state <> 'failed'")
-    if request.copies > nodes:
+    if layout.width > nodes:
         raise InvalidArgument(
-            f"{request.copies} copies need as many storage nodes, and the cluster has {nodes};"
-            " add nodes or ask for fewer copies"
+            f"a volume of {layout} needs {layout.width} storage nodes, and the cluster has {nodes};"
+            f" add nodes or ask for fewer {'shards' if layout.parity_shards else 'copies'}"
         )
     VOLUMES.save(tx.db, volume)
     tx.enter(volume)
-    inodes.create(tx, stat.S_IFDIR | 0o755, request.uid, request.gid, parent=ROOT_INODE)
+    top = inodes.create(tx, stat.S_IFDIR | 0o755, request.uid, request.gid, parent=ROOT_INODE)
+    if volume.block:
+        blocks.create_disk(tx, top)
     return describe(tx, volume)
 
 
-def new_volume(tx: Transaction, name: str, copies: int, size_bytes: int) -> Volume:
+def new_volume(tx: Transaction, name: str, layout: Layout, size_bytes: int, block: bool) -> Volume:
     _require_free(tx, name)
     _check_size(size_bytes, 0)
     next_id = value(tx.db, "UPDATE cluster SET next_volume = next_volume + 1 RETURNING next_volume")
-    volume_id = VolumeId(next_id - 1)
-    return Volume(volume_id, name, VolumeState.READY, copies, size_bytes, 0, 0, tx.now_ns)
+    return Volume(
+        id=VolumeId(next_id - 1),
+        name=name,
+        state=VolumeState.READY,
+        copies=layout.copies,
+        size_bytes=size_bytes,
+        used_bytes=0,
+        inodes=0,
+        created_ns=tx.now_ns,
+        data_shards=layout.data_shards,
+        parity_shards=layout.parity_shards,
+        block=int(block),
+    )
 
 
 def list_volumes(tx: Transaction, request: ListVolumes) -> Volumes:
@@ -68,6 +82,8 @@ def get(tx: Transaction, request: GetVolume) -> VolumeInfo:
 def update(tx: Transaction, request: UpdateVolume) -> VolumeInfo:
     volume = volumes.require(tx.db, request.name)
     if request.size_bytes is not None:
+        if volume.block:
+            blocks.grow(tx, require_ready(volume), request.size_bytes)
         _check_size(request.size_bytes, volume.used_bytes)
         volume.size_bytes = request.size_bytes
     if request.new_name not in (None, volume.name):
@@ -91,6 +107,7 @@ def delete(tx: Transaction, request: DeleteVolume) -> Done:
     earlier = [] if live or request.undelete_s else _deleted(tx, request.name)
     for volume in earlier or [volumes.require(tx.db, request.name)]:
         require_ready(volume, VolumeState.DELETED)
+        blocks.require_detached(tx, volume)
         if mounted := find_mount(tx, "volume = ?", volume.id):
             raise Busy(f"volume '{volume.name}' is mounted on {mounted.host}; unmount it first")
         tx.enter(volume)
@@ -136,6 +153,9 @@ def describe(tx: Transaction, volume: Volume) -> VolumeInfo:
         volume.snapshot_every_ns / 1e9,
         volume.snapshot_keep,
         volume.purge_at_ns,
+        volume.data_shards,
+        volume.parity_shards,
+        bool(volume.block),
     )
 
 

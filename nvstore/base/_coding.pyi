@@ -1,0 +1,6 @@
+from collections.abc import Sequence
+
+def coefficients(known: bytes, wanted: bytes, /) -> bytes: ...
+def combine(
+    matrix: bytes, k: int, sources: Sequence[bytes | bytearray | memoryview], out: memoryview, /
+) -> None: ...
