@@ -1,6 +1,7 @@
 """Block volumes: one sparse file, which only the lease that attached it for writing may change."""
 
 from nvstore.protocol.codec import record
+from nvstore.protocol.files import Facts
 from nvstore.protocol.limits import ROOT_INODE
 from nvstore.protocol.request import Access, Done, Effect, Request, request
 
@@ -11,7 +12,7 @@ MAX_DISK_BYTES = 1 << 50
 
 @request(110, Access.READ, Effect.ONCE)
 class Attach(Request[Done]):
-    """Lasts as long as the lease, unless another writer takes over with `force`."""
+    """Lasts as long as the lease. With `force`, the lease of another writer ends."""
 
     writable: bool
     force: bool = False
@@ -28,6 +29,8 @@ class Attachment:
     pid: int
     place: str
     since_ns: int
+    connected: bool = True
+    """Without a connection it may have died, and is listed until its lease ends."""
 
 
 @record
@@ -38,3 +41,43 @@ class Attachments:
 @request(111, Access.ADMIN)
 class ListAttachments(Request[Attachments]):
     pass
+
+
+@request(112, Access.READ, Effect.ONCE)
+class Detach(Request[Done]):
+    pass
+
+
+@record
+class Discarded:
+    facts: Facts
+    previous_version: int
+    end: int
+    """The hole reaches this far, which is less than was asked if the range has many slices."""
+
+
+@request(113, Access.WRITE, Effect.ONCE)
+class Discard(Request[Discarded]):
+    start: int
+    end: int
+
+
+@record
+class Span:
+    length: int
+    stored: bool
+    """Else it is a hole."""
+
+
+@record
+class Allocation:
+    spans: tuple[Span, ...]
+
+
+@request(114, Access.READ)
+class GetAllocation(Request[Allocation]):
+    """From one span up to `limit` of them, which follow each other from `start` on."""
+
+    start: int
+    end: int
+    limit: int

@@ -1,7 +1,7 @@
 """Block volumes: their one file, and their one writer.
 
-A lease's id is never used again, so it serves as the writer's epoch: once its row here is gone,
-no change of its is ever applied.
+A lease's id is never used again, so it serves as the writer's epoch: a takeover ends that lease,
+and no change of its is ever applied after that.
 """
 
 import stat
@@ -15,20 +15,29 @@ from nvstore.protocol.blocks import (
     DISK_INODE,
     DISK_NAME,
     MAX_DISK_BYTES,
+    Allocation,
     Attach,
     Attachment,
     Attachments,
+    Detach,
+    Discard,
+    Discarded,
+    GetAllocation,
     ListAttachments,
+    Span,
 )
-from nvstore.protocol.files import Allocate, Attr, Commit
+from nvstore.protocol.files import Attr, Commit
 from nvstore.protocol.leases import EndDeadMount
 from nvstore.protocol.request import Done, Request
 from nvstore.protocol.volumes import CreateSnapshot
-from nvstore_daemon.meta.db import entries, inodes
+from nvstore_daemon.meta.db import entries, inodes, slices
 from nvstore_daemon.meta.db.database import one, value
 from nvstore_daemon.meta.db.transaction import Transaction
 from nvstore_daemon.meta.db.volumes import Volume
+from nvstore_daemon.meta.ops import leases
 
+_STEP_SLICES = 4096
+_FIRST_LOOK_SLICES = 16
 _HOLDERS = "SELECT id, host, pid, place FROM attachments JOIN leases ON id = lease WHERE"
 
 
@@ -54,8 +63,7 @@ def size_in_snapshot(tx: Transaction, volume: Volume, generation: int) -> int:
 
 def attach(tx: Transaction, request: Attach) -> Done:
     volume, lease = tx.volume, tx.lease
-    if not volume.block:
-        raise InvalidArgument(f"'{volume.name}' is not a block volume; create one with --block")
+    _require_block(volume)
     if request.writable:
         if lease.snapshot:
             raise ReadOnly("a snapshot is read-only; pass --read-only, or clone it")
@@ -63,22 +71,91 @@ def attach(tx: Transaction, request: Attach) -> Done:
         if holder := one(tx.db, f"{_HOLDERS} {where}", volume.id, lease.id):
             if not request.force:
                 raise Busy(f"{_attached(volume, *holder[1:])}; detach it there, or pass --force")
-            tx.db.run("DELETE FROM attachments WHERE lease = ?", holder[0])
-    tx.db.run("DELETE FROM attachments WHERE lease = ?", lease.id)
-    row = (lease.id, int(request.writable), printable(request.place[:4096]), tx.now_ns)
-    tx.db.run("INSERT INTO attachments VALUES (?, ?, ?, ?)", *row)
+            leases.end(tx, holder[0], "was taken over")
+    tx.db.run(
+        "INSERT INTO attachments VALUES (?, ?, ?, ?) ON CONFLICT (lease)"
+        " DO UPDATE SET writable = excluded.writable, place = excluded.place",
+        lease.id,
+        int(request.writable),
+        printable(request.place[:4096]),
+        tx.now_ns,
+    )
     return Done()
 
 
+def detach(tx: Transaction, request: Detach) -> Done:
+    tx.db.run("DELETE FROM attachments WHERE lease = ?", tx.lease.id)
+    return Done()
+
+
+def discard(tx: Transaction, request: Discard) -> Discarded:
+    attr, start, end = _disk(tx, request), request.start, request.end
+    found = slices.overlapping(tx, DISK_INODE, start, end, _STEP_SLICES)
+    if not found:
+        return Discarded(tx.facts(attr), attr.data_version, end)
+    if len(found) >= _STEP_SLICES:
+        end = min(end, found[-1].end)
+    freed = slices.punch(tx, DISK_INODE, start, end)
+    tx.volume.used_bytes -= freed
+    changed = inodes.update(
+        tx, attr, stored_bytes=attr.stored_bytes - freed, mtime_ns=tx.now_ns, data_version=tx.stamp
+    )
+    return Discarded(tx.facts(changed), attr.data_version, end)
+
+
+def get_allocation(tx: Transaction, request: GetAllocation) -> Allocation:
+    """It looks at few slices first, because clients ask for one span at a time."""
+    _disk(tx, request)
+    limit = max(1, request.limit)
+    for most in (_FIRST_LOOK_SLICES, _FIRST_LOOK_SLICES**2, _STEP_SLICES):
+        spans, complete = _spans(tx, request.start, request.end, most)
+        if complete or len(spans) > limit:
+            break
+    return Allocation(tuple(spans[:limit]))
+
+
+def _spans(tx: Transaction, position: int, end: int, most: int) -> tuple[list[Span], bool]:
+    spans: list[Span] = []
+    found = slices.overlapping(tx, DISK_INODE, position, end, most)
+    for piece in found:
+        if piece.offset > position:
+            spans.append(Span(piece.offset - position, False))
+            position = piece.offset
+        earlier_bytes = spans.pop().length if spans and spans[-1].stored else 0
+        spans.append(Span(earlier_bytes + min(piece.end, end) - position, True))
+        position = piece.end
+    if len(found) < most and position < end:
+        spans.append(Span(end - position, False))
+    return spans, len(found) < most
+
+
+def _disk(tx: Transaction, asked: Discard | GetAllocation) -> Attr:
+    _require_block(tx.volume)
+    attr = inodes.require(tx, DISK_INODE)
+    if not 0 <= asked.start < asked.end <= attr.size:
+        raise InvalidArgument("the range is empty, or goes past the end of the block volume")
+    return attr
+
+
+def _require_block(volume: Volume) -> None:
+    if not volume.block:
+        raise InvalidArgument(f"'{volume.name}' is not a block volume; create one with --block")
+
+
 def list_attachments(tx: Transaction, request: ListAttachments) -> Attachments:
+    is_connected = tx.presence.is_connected
     rows = tx.db.all(
-        "SELECT volumes.name, coalesce(snapshots.name, ''), writable, host, pid, place, since_ns"
-        " FROM attachments JOIN leases ON leases.id = lease"
+        "SELECT volumes.name, coalesce(snapshots.name, ''), writable, host, pid, place, since_ns,"
+        " lease FROM attachments JOIN leases ON leases.id = lease"
         " JOIN volumes ON volumes.id = leases.volume LEFT JOIN snapshots"
         " ON snapshots.volume = leases.volume AND snapshots.generation = leases.snapshot"
         " ORDER BY 1, 2, since_ns"
     )
-    return Attachments(tuple(Attachment(row[0], row[1], bool(row[2]), *row[3:]) for row in rows))
+    found = (
+        Attachment(volume, snapshot, bool(writable), host, pid, place, since, is_connected(lease))
+        for volume, snapshot, writable, host, pid, place, since, lease in rows
+    )
+    return Attachments(tuple(found))
 
 
 def require_detached(tx: Transaction, volume: Volume, snapshot: int | None = None) -> None:
@@ -93,16 +170,14 @@ def check_change(tx: Transaction, request: Request[Any]) -> None:
     """Every request that writes passes here, if its lease is on a block volume."""
     if isinstance(request, EndDeadMount | CreateSnapshot):
         return
-    if not isinstance(request, Commit | Allocate):
+    if not isinstance(request, Commit | Discard):
         raise NotPermitted("a block volume holds one file, whose bytes alone can be changed")
     if not value(tx.db, "SELECT writable FROM attachments WHERE lease = ?", tx.lease.id):
         raise Error(f"block volume '{tx.volume.name}' was taken over, or is not attached here")
-    if isinstance(request, Commit):
-        ranges = [(piece.offset, piece.end) for piece in request.slices]
-    else:
-        ranges = [(request.offset, request.offset + request.length)]
-    if any(start < 0 or end > tx.volume.size_bytes for start, end in ranges):
-        raise NoSpace("the range goes past the end of the block volume")
+    size_bytes = tx.volume.size_bytes
+    for piece in request.slices if isinstance(request, Commit) else ():
+        if not 0 <= piece.offset <= size_bytes - piece.length:
+            raise NoSpace("the range goes past the end of the block volume")
 
 
 def _attached(volume: Volume, host: str, pid: int, place: str) -> str:
