@@ -19,7 +19,7 @@ from nvstore.base.errors import Error, InvalidArgument
 from nvstore.base.units import KIB, MIB
 from nvstore.fs.file import Handle
 from nvstore.fs.filesystem import FileSystem
-from nvstore.protocol.files import SetAttr
+from nvstore.protocol.files import Seek, SetAttr
 from nvstore.protocol.limits import EXTENT_BYTES
 from nvstore.protocol.slices import APPEND
 
@@ -70,7 +70,10 @@ class File(io.RawIOBase):
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
         with self._locked():
-            if whence not in (os.SEEK_SET, os.SEEK_CUR, os.SEEK_END):
+            if whence in (os.SEEK_DATA, os.SEEK_HOLE):
+                request = Seek(self._handle.file.inode, offset, whence == os.SEEK_HOLE)
+                offset = self._run(lambda fs, _: fs.after_writes(request, request.inode)).offset
+            elif whence not in (os.SEEK_SET, os.SEEK_CUR, os.SEEK_END):
                 raise InvalidArgument(f"{whence} is not a supported way to seek")
             if whence == os.SEEK_END or (whence == os.SEEK_CUR and self._position == APPEND):
                 offset += self._size()

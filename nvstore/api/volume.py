@@ -4,6 +4,7 @@ from nvstore.api import identity
 from nvstore.api.catalog import Catalog, VolumeCatalog
 from nvstore.api.checkpoint import Checkpoint
 from nvstore.api.directory import Directory
+from nvstore.api.disk import Disk
 from nvstore.api.link import Link
 from nvstore.api.paths import AnyPath
 from nvstore.api.ranks import Seat, take_seat
@@ -29,6 +30,10 @@ class Volume(Tree):
     def open_directory(self, path: AnyPath) -> Directory:
         """Hold a directory open. `keep`, `overwrite` and `delete` leave a held checkpoint whole."""
         return Directory(self._link, self.name, self._where(path))
+
+    def attach(self, *, read_only: bool = False, force: bool = False) -> Disk:
+        """Use a block volume. With `force`, take it over from its writer."""
+        return Disk(self._link, self.name, not (read_only or "@" in self.name), force)
 
     def checkpoint(
         self,

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import trio
 
 from nvstore.base.buffers import Bytes
+from nvstore.base.checksum import BLOCK_BYTES, blocks_for
 from nvstore.base.tasks import Promise
 from nvstore.base.units import KIB
 from nvstore.extents.keys import Reservation
@@ -16,12 +17,16 @@ GATHER_BYTES = 16 * KIB
 """Smaller writes are copied together: one vector each would cost more than the copy."""
 
 _MAX_RUNS = 1024
+_FEW_RUNS = 8
 
 
 @dataclass(slots=True)
 class _Run:
     offset: int
     length: int
+
+    def blocks(self) -> range:
+        return range(self.offset // BLOCK_BYTES, blocks_for(self.offset + self.length))
 
 
 @dataclass(slots=True, eq=False)
@@ -37,10 +42,28 @@ class Batch:
     extent: Extent | None = None
     scope: trio.CancelScope = field(default_factory=trio.CancelScope)
     committed: Promise[None] = field(default_factory=Promise)
+    _blocks: set[int] = field(default_factory=set)
+    """Those of the first `_indexed` runs. Filled when a reader asks, so writing costs no more."""
+    _indexed: int = 0
 
     @property
     def room_bytes(self) -> int:
         return EXTENT_BYTES - self.size_bytes if len(self.runs) < _MAX_RUNS else 0
+
+    def touches(self, start: int, end: int) -> bool:
+        """May err towards yes, within a block."""
+        if self.low >= end or self.high <= start:
+            return False
+        if self.low == APPEND:
+            return True
+        runs, asked = self.runs, range(start // BLOCK_BYTES, blocks_for(end))
+        if len(runs) > max(_FEW_RUNS, len(asked)):
+            for run in runs[self._indexed : -1]:  # The last can still grow.
+                self._blocks.update(run.blocks())
+            self._indexed, runs = len(runs) - 1, runs[-1:]
+            if not self._blocks.isdisjoint(asked):
+                return True
+        return any(run.offset < end and run.offset + run.length > start for run in runs)
 
     def add(self, offset: int, data: Bytes) -> None:
         length = len(data)

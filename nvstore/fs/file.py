@@ -30,6 +30,8 @@ class OpenFile:
         self.inode = attr.inode
         self.round = attr.round
         self.handles: set[Handle] = set()
+        self.attachment: Handle | None = None
+        """Of a block volume. What it loses, handles that are opened later have lost too."""
         self.locking = trio.StrictFIFOLock()
         """Keeps changes of the file's locks in the order in which they were asked for."""
         self.reader = Reader(writes.metadata, writes.devices)
@@ -65,7 +67,7 @@ class Handle:
     def __init__(self, file: OpenFile, writable: bool) -> None:
         self.file = file
         self.writable = writable
-        self.loss: Error | None = None
+        self.loss: Error | None = file.attachment.loss if file.attachment else None
         self.on_write: Callable[[int], None] | None = None
         file.handles.add(self)
 
@@ -96,5 +98,6 @@ class Handle:
             raise self.loss.again()
 
     def _check_own_writes(self) -> None:
-        if self.writable:  # It must not read old bytes where it was told that new ones are.
+        # It must not read old bytes where it was told that new ones are.
+        if self.writable or self.file.attachment:
             self.check()

@@ -7,7 +7,7 @@ from typing import TypeVar
 import trio
 
 from nvstore.base.buffers import Budget
-from nvstore.base.errors import ReadOnly
+from nvstore.base.errors import LeaseEnded, NotPermitted, ReadOnly
 from nvstore.extents.devices import Devices
 from nvstore.fs.file import Handle, OpenFile
 from nvstore.fs.lease import Lease, cut_off
@@ -25,6 +25,7 @@ from nvstore.rpc.client import Endpoint
 R = TypeVar("R")
 
 _TICK_S = 0.2
+_ATTACHMENT_ENDED = "the volume was taken over, or this node was cut off too long; attach it again"
 
 
 def split_volume(spelled: str) -> tuple[str, str]:
@@ -136,12 +137,21 @@ class FileSystem:
     async def open(self, attr: Attr, writable: bool) -> Handle:
         if writable and self.frozen:
             raise ReadOnly("a snapshot is read-only")
+        if writable and self.lease.granted.block:
+            file = self.files.get(attr.inode)
+            if not (file and file.attachment and file.attachment.writable):
+                raise NotPermitted("a block volume is written through an attachment; attach it")
         if writable and attr.round:
             await self.metadata.call(CheckWritable(attr.inode))
         racing_removal = not attr.links and attr.inode not in self.files
         handle = self._add_handle(attr, writable)
         if racing_removal:
             await self.confirm(handle)
+        return handle
+
+    def open_attachment(self, attr: Attr, writable: bool) -> Handle:
+        handle = self._add_handle(attr, writable)
+        handle.file.attachment = handle
         return handle
 
     async def confirm(self, handle: Handle) -> None:
@@ -192,7 +202,9 @@ class FileSystem:
         self.metadata.cache.clear()
         locked = self.locks.forget_all()
         for file in self.files.values():
-            if file.writer.dirty or file.inode in locked:
+            if file.attachment:
+                file.writer.lose(LeaseEnded(_ATTACHMENT_ENDED))
+            elif file.writer.dirty or file.inode in locked:
                 file.writer.lose(cut_off())
 
     async def _tick(self) -> None:

@@ -164,7 +164,8 @@ class Lease:
         if lease == self.granted.lease and not self._ended:
             self._ended, self.cache_until = True, float("-inf")
             self.holds.forget_reports()
-            self.on_ended()
+            if not self._closed:
+                self.on_ended()
 
     async def _replace(self) -> None:
         async with self._replacing:

@@ -113,6 +113,19 @@ class Readahead:
         finally:
             self._buffers.pool.give(buffer)
 
+    def follows(self, offset: int) -> bool:
+        return any(stream.continues_at(offset) for stream in self._streams)
+
+    def read_fetched(self, attr: Attr, offset: int, end: int) -> Bytes | None:
+        """Like `read`, if the bytes are here already and in one piece."""
+        if attr.data_version == self._version and self.follows(offset):
+            stream = next(one for one in self._streams if one.continues_at(offset))
+            for segment in stream.segments:
+                if segment.good and segment.start <= offset and end <= segment.end:
+                    self._advance(attr, offset, end)
+                    return segment.buffer[offset - segment.start : end - segment.start]
+        return None
+
     def drop_idle(self, used_before: float) -> None:
         for stream in [stream for stream in self._streams if stream.used_at < used_before]:
             self._drop(stream)

@@ -77,6 +77,7 @@ class Writer:
         self._on_loss = on_loss
         self._batches: deque[Batch] = deque()
         self._committing = False
+        self._merging = trio.StrictFIFOLock()
         self._loss: Error | None = None
 
     @property
@@ -84,7 +85,14 @@ class Writer:
         return bool(self._batches)
 
     def touches(self, start: int, end: int) -> bool:
-        return any(batch.low < end and batch.high > start for batch in self._batches)
+        return bool(self._batches) and any(batch.touches(start, end) for batch in self._batches)
+
+    def try_write(self, offset: int, data: Bytes) -> bool:
+        """Like `write`, if that would not have to wait."""
+        if not 0 < len(data) <= ATOMIC_BYTES or not self._shared.budget.try_take(len(data)):
+            return False
+        self._gather(offset, data)
+        return True
 
     async def write(self, offset: int, data: Bytes) -> None:
         """Take `data`, which must not change until it is committed, at an offset or at APPEND."""
@@ -110,6 +118,15 @@ class Writer:
             self.seal()
             await self._batches[-1].committed.get()
 
+    async def drain_in_turn(self) -> None:
+        """Like `drain`, but calls that overlap share a commit, as the batch fills meanwhile."""
+        if self._batches:
+            last = self._batches[-1]
+            async with self._merging:
+                if self._shared.filling.get(self) is last:
+                    self.seal()
+                await last.committed.get()
+
     def seal(self) -> None:
         if batch := self._shared.filling.pop(self, None):
             self._shared.nursery.start_soon(self._send, batch)
@@ -134,6 +151,10 @@ class Writer:
             if self._loss is not None and self._loss is not earlier_loss:
                 shared.budget.give(len(data))
                 raise self._loss.again()
+        self._gather(offset, data)
+
+    def _gather(self, offset: int, data: Bytes) -> None:
+        shared = self._shared
         batch = shared.filling.get(self)
         if batch is None or batch.room_bytes < len(data):
             self.seal()

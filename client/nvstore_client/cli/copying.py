@@ -11,11 +11,13 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from io import RawIOBase
+from functools import partial
 
+from nvstore import Volume
 from nvstore.api.places import Place
 from nvstore.base.errors import Error, IsADirectory, NotADirectory
-from nvstore.base.units import KIB, MIB
+from nvstore.base.units import MIB
+from nvstore_client.cli.contents import Source, is_disk
 from nvstore_client.cli.progress import byte_bar, waiting
 from nvstore_client.cli.trees import Tree, Trees, draft_beside, stat_or_none
 
@@ -23,8 +25,6 @@ from nvstore_client.cli.trees import Tree, Trees, draft_beside, stat_or_none
 _SMALL_BYTES = 4 * MIB
 _SMALL_WORKERS = 32
 _LARGE_WORKERS = 4
-_CHUNK_BYTES = 32 * MIB
-_LEAST_CHUNK_BYTES = 64 * KIB
 
 
 @dataclass(frozen=True, slots=True)
@@ -132,28 +132,25 @@ class Copy:
         kind = stat.S_IFMT(existing.st_mode) if existing else stat.S_IFREG
         if kind == stat.S_IFDIR:
             raise IsADirectory("the destination is a directory; move it away first")
-        with self._sources.of(item.source).open(item.source.path, "rb") as source:
+        with self._sources.of(item.source).open(item.source.path, "rb") as file:
+            source = Source(file, item.stat, partial(self._note_progress, advance))
+            if existing and isinstance(tree, Volume) and is_disk(tree, existing):
+                source.import_into(tree)
+                return
             if item.named and kind != stat.S_IFREG:
                 with tree.open(path, "wb") as destination:
-                    self._pump(item, source, destination, advance)
+                    source.stream_to(destination)
                 return
             with tree.replacing(path, mode=0o600) as destination:  # Private until it has its mode.
-                self._pump(item, source, destination, advance)
+                source.copy_to(destination)
         self._copy_attributes(item)
 
-    def _pump(
-        self, item: _Item, source: RawIOBase, destination: RawIOBase, advance: Callable[[int], None]
-    ) -> None:
-        chunk = memoryview(bytearray(min(max(item.stat.st_size, _LEAST_CHUNK_BYTES), _CHUNK_BYTES)))
-        while count := source.readinto(chunk):
-            if self._stopping.is_set():
-                raise _Stopped
-            unwritten = chunk[:count]
-            while unwritten:
-                unwritten = unwritten[destination.write(unwritten) :]
-            with self._lock:
-                self.copied_bytes += count
-            advance(count)
+    def _note_progress(self, advance: Callable[[int], None], count: int) -> None:
+        if self._stopping.is_set():
+            raise _Stopped
+        with self._lock:
+            self.copied_bytes += count
+        advance(count)
 
     def _copy_symlink(self, item: _Item) -> None:
         tree, draft = self._destination, draft_beside(item.destination.path)

@@ -9,6 +9,7 @@ import typer
 
 from nvstore.api.places import Place
 from nvstore.base.errors import InvalidArgument, IsADirectory, NotADirectory, Unsupported
+from nvstore.protocol.blocks import DISK_NAME
 from nvstore_client.cli.copying import Copy
 from nvstore_client.cli.options import Json
 from nvstore_client.cli.output import counted, print_json
@@ -29,11 +30,15 @@ def cp(
     ] = False,
     as_json: Json = False,
 ) -> None:
-    """Copy files, keeping modes, times and symlinks."""
+    """Copy files, keeping modes, times, symlinks and holes.
+
+    A block volume's raw image is VOLUME:/disk. Copying to it replaces all that it holds.
+    """
     started = time.monotonic()
     with Trees() as trees:
         copy = Copy(trees, trees.of(destination))
         targets: dict[str, Place] = {}
+        destination = _disk_or_same(trees, destination, sources)
         into = _is_container(trees, destination, len(sources))
         for source in sources:
             target = _resolved(trees, destination / _last_name(source) if into else destination)
@@ -52,6 +57,16 @@ def cp(
             f"copied all but {counted(len(skipped), 'special file')}, such as {skipped[0]};"
             " use 'cp -a' on a mount for pipes, sockets and devices"
         )
+
+
+def _disk_or_same(trees: Trees, destination: Place, sources: list[Place]) -> Place:
+    """A block volume takes one image, and only under its exact name, as that erases it."""
+    if destination.volume and trees.volume(destination.volume).info().block:
+        disk = Place(destination.volume, "/" + DISK_NAME.decode(), destination.as_url)
+        if len(sources) > 1 or os.path.normpath(destination.path) != disk.path:
+            raise InvalidArgument(f"'{disk.volume}' is a block volume; copy one image to {disk}")
+        return disk
+    return destination
 
 
 def _is_container(trees: Trees, destination: Place, source_count: int) -> bool:

@@ -10,19 +10,23 @@ from typing import Any, Protocol
 
 import trio
 
-from nvstore.base.buffers import aligned
+from nvstore.base.buffers import Bytes, aligned
 from nvstore.base.units import MIB
 from nvstore_client.fuse import kernel
 from nvstore_client.fuse.backlog import Backlog
 from nvstore_client.fuse.errnos import errno_for
 from nvstore_client.fuse.kernel import Capability, Header, Opcode
 from nvstore_client.fuse.library import hook, pyfuse3
+from nvstore_client.fuse.nodes import CONTROL_BIT
 from nvstore_client.fuse.pacing import LINGER_S, Pacer
 
 log = logging.getLogger(__name__)
 
 Handler = Callable[[Header, bytes], Awaitable[bytes]]
 """Runs in a task of its own, so it may wait without using up pyfuse3's workers."""
+
+Taker = Callable[[int, memoryview], bool]
+"""Gets a request's number and body. If it returns True, it sees to the `reply` itself."""
 
 _BUFFER_BYTES = 17 * MIB
 """The kernel wants room for its largest write. Pages that no request reaches cost nothing."""
@@ -46,6 +50,9 @@ class Shortcuts(Protocol):
 class Channel:
     def __init__(self, nursery: trio.Nursery, remote_locks: bool) -> None:
         self.handlers: dict[int, Handler] = {}
+        self.takers: dict[int, Taker] = {}
+        self.awaited = False
+        """A taker has started a task, so the channel must not linger for more requests."""
         self.shortcuts: Shortcuts
         self.interrupts: dict[int, trio.Event] = {}
         """For each request that a handler is working on, set if its caller gets a signal."""
@@ -65,6 +72,14 @@ class Channel:
         """Unpack the request that a pyfuse3 handler was called for, before its first checkpoint."""
         return body.unpack_from(self._buffer, _BODY_AT)
 
+    def reply(self, unique: int, body: Bytes, error: int = 0) -> None:
+        head = kernel.OUT_HEADER.pack(kernel.OUT_HEADER.size + len(body), -error, unique)
+        try:
+            os.writev(self._descriptor, (head, body))
+        except OSError as failure:
+            if failure.errno not in (errno.ENOENT, errno.ENODEV, errno.EBADF):  # Nobody is waiting.
+                log.error("the kernel refused an answer: %s", failure)
+
     def close(self) -> None:
         """Call before libfuse closes the descriptor: handlers still running then answer nobody."""
         self._descriptor = -1
@@ -72,11 +87,12 @@ class Channel:
     def _receive(self, descriptor: int) -> int:
         """Return the size of a request for pyfuse3, -EINTR if there is none, or 0 at the end."""
         pacer, shortcuts = self._pacer, self.shortcuts
+        self.awaited = False
         while True:
-            canned_until = shortcuts.renew()
+            canned_until, linger_s = shortcuts.renew(), 0 if self.awaited else self._linger_s
             try:
                 size = hook.take(
-                    descriptor, shortcuts.canned, canned_until, self._linger_s, pacer.turn_end
+                    descriptor, shortcuts.canned, canned_until, linger_s, pacer.turn_end
                 )
             except OSError as error:
                 if error.errno not in (errno.ENODEV, errno.ECONNABORTED):
@@ -92,19 +108,21 @@ class Channel:
 
     def _answer_here(self, descriptor: int, size: int) -> bool:
         _, opcode, unique, node = _HEADER_START.unpack_from(self._buffer)
+        taker, request = self.takers.get(opcode), self._buffer[_BODY_AT:size]
         try:
-            answer = self.shortcuts.answer(opcode, node, self._buffer[_BODY_AT:size])
+            if taker and not node & CONTROL_BIT and taker(unique, request):
+                return True
+            answer = self.shortcuts.answer(opcode, node, request)
         except Exception as error:
             answer = errno_for(error, f"request {opcode}")
         if isinstance(answer, bytes):
-            self._reply(unique, answer)
+            self.reply(unique, answer)
         elif answer is not None:
-            self._reply(unique, b"", answer)
+            self.reply(unique, b"", answer)
         elif handler := self.handlers.get(opcode):
             header = Header._make(kernel.IN_HEADER.unpack_from(self._buffer))
             self.interrupts[unique] = trio.Event()
-            body = bytes(self._buffer[_BODY_AT:size])
-            self._nursery.start_soon(self._handle, handler, header, body)
+            self._nursery.start_soon(self._handle, handler, header, bytes(request))
             self._pacer.end_turn()  # Its task starts before any later request is taken.
         elif opcode == _INTERRUPT:
             interrupted = self.interrupts.get(self.peek(kernel.INTERRUPT_IN)[0])
@@ -118,19 +136,11 @@ class Channel:
 
     async def _handle(self, handler: Handler, header: Header, body: bytes) -> None:
         try:
-            self._reply(header.unique, await handler(header, body))
+            self.reply(header.unique, await handler(header, body))
         except Exception as error:
-            self._reply(header.unique, b"", errno_for(error, Opcode(header.opcode).name.lower()))
+            self.reply(header.unique, b"", errno_for(error, Opcode(header.opcode).name.lower()))
         finally:
             del self.interrupts[header.unique]
-
-    def _reply(self, unique: int, body: bytes, error: int = 0) -> None:
-        head = kernel.OUT_HEADER.pack(kernel.OUT_HEADER.size + len(body), -error, unique)
-        try:
-            os.write(self._descriptor, head + body)
-        except OSError as failure:
-            if failure.errno not in (errno.ENOENT, errno.ENODEV, errno.EBADF):  # Nobody is waiting.
-                log.error("the kernel refused an answer: %s", failure)
 
     def _negotiate(self, descriptor: int, size: int, unique: int) -> None:
         """Let libfuse answer INIT into a pipe, and pass its answer on with more capabilities."""
@@ -154,7 +164,7 @@ class Channel:
         if refusal := -kernel.OUT_HEADER.unpack_from(answer)[1]:
             raise OSError(refusal, "libfuse refused the kernel's INIT")
         body = answer[kernel.OUT_HEADER.size :]
-        self._reply(
+        self.reply(
             unique,
             kernel.amend_init(body, int(wanted) & offered, unwanted, _BACKGROUND_REQUESTS),
         )

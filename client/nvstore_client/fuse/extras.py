@@ -8,11 +8,10 @@ from nvstore.fs.file import Handle
 from nvstore.protocol import files
 from nvstore_client.fuse import kernel
 from nvstore_client.fuse.control import Controls
-from nvstore_client.fuse.kernel import Header, Opcode
+from nvstore_client.fuse.kernel import KEEP_SIZE, PUNCH_HOLE, ZERO_RANGE, Header, Opcode
 from nvstore_client.fuse.names import check_xattr_name
 from nvstore_client.fuse.state import Mount
 
-_KEEP_SIZE, _PUNCH_HOLE, _ZERO_RANGE = 0x01, 0x02, 0x10
 _MOST_COPIED_BYTES = 1 << 31
 
 
@@ -38,10 +37,10 @@ class ExtraRequests:
 
     async def _fallocate(self, header: Header, body: bytes) -> bytes:
         number, offset, length, mode = kernel.FALLOCATE_IN.unpack_from(body)
-        if mode & ~(_KEEP_SIZE | _PUNCH_HOLE | _ZERO_RANGE):
+        if mode & ~(KEEP_SIZE | PUNCH_HOLE | ZERO_RANGE):
             raise Unsupported("ranges cannot be collapsed or inserted")
         handle = await self._about_to_change(header, number)
-        zero, keep_size = bool(mode & (_PUNCH_HOLE | _ZERO_RANGE)), bool(mode & _KEEP_SIZE)
+        zero, keep_size = bool(mode & (PUNCH_HOLE | ZERO_RANGE)), bool(mode & KEEP_SIZE)
         request = files.Allocate(handle.file.inode, offset, length, zero, keep_size)
         await self._filesystem.metadata.call(request)
         return b""

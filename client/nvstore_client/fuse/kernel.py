@@ -8,6 +8,9 @@ from typing import NamedTuple
 class Opcode(enum.IntEnum):
     LOOKUP = 1
     GETATTR = 3
+    READ = 15
+    WRITE = 16
+    FSYNC = 20
     SETXATTR = 21
     GETXATTR = 22
     INIT = 26
@@ -36,6 +39,7 @@ class Capability(enum.IntFlag):
 WRITE_FROM_CACHE = 1 << 0
 WRITE_KILL_SUIDGID = 1 << 2
 LOCK_IS_FLOCK = 1 << 0
+KEEP_SIZE, PUNCH_HOLE, ZERO_RANGE = 0x01, 0x02, 0x10
 OPEN_DIRECT_IO = 1 << 0
 SET_ATIME_NOW = 1 << 7
 SET_MTIME_NOW = 1 << 8
@@ -56,6 +60,7 @@ OUT_HEADER = struct.Struct("=IiQ")
 
 # Bodies, with only the fields that are used.
 WRITE_IN = struct.Struct("=20xI8xI")  # write_flags, open flags
+WRITE_RANGE_IN = struct.Struct("=8xQII8xI4x")  # offset, size, write_flags, open flags; then data
 SETATTR_IN = struct.Struct("=I")  # valid
 READ_IN = struct.Struct("=QQI")  # fh, offset, size
 DIRENT = struct.Struct("=QQII")  # ino, offset, name length, type; the name follows

@@ -69,7 +69,7 @@ def mount(
 def unmount(directory: Path) -> None:
     """Files must be closed first, and closing commits them, so nothing is left to lose."""
     directory = _canonical(directory)
-    mounted = _mounted_at(directory)
+    mounted = mounted_at(directory)
     if mounted is None:
         raise InvalidArgument(f"{quoted(directory)} is not an nvstore mount point")
     server = _server_of(directory)
@@ -112,7 +112,7 @@ def detach(directory: Path, lazy: bool) -> None:
 def _prepare(directory: Path) -> Path:
     """Check the mount point, and clear away a mount whose process has died."""
     directory = _canonical(directory)
-    while mounted := _mounted_at(directory):
+    while mounted := mounted_at(directory):
         if _server_of(directory) is not None:
             raise Busy(f"volume '{mounted.volume}' is already mounted at {quoted(directory)}")
         detach(directory, lazy=True)
@@ -130,10 +130,10 @@ def _prepare(directory: Path) -> Path:
 def _canonical(directory: Path) -> Path:
     """Resolve links without touching a mount point itself, which may be dead or waiting."""
     beside = Path(os.path.realpath(directory.absolute().parent)) / directory.name
-    return beside if _mounted_at(beside) else Path(os.path.realpath(directory))
+    return beside if mounted_at(beside) else Path(os.path.realpath(directory))
 
 
-def _mounted_at(directory: Path) -> MountPoint | None:
+def mounted_at(directory: Path) -> MountPoint | None:
     return next((one for one in reversed(find_mounts()) if one.directory == directory), None)
 
 

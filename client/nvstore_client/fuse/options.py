@@ -17,6 +17,7 @@ _IGNORED = {
     *("defaults", "_netdev", "auto", "noauto", "nofail", "user", "users", "nouser"),
     *("noatime", "relatime", "nodiratime", "default_permissions"),
 }
+_SWITCHES = ("local_locks", "force", "block")
 _VALUED = ("cluster", "subdir", "buffer", "io_timeout", "connect_timeout", "log")
 
 
@@ -28,6 +29,9 @@ class MountOptions:
     io_timeout_s: float = DEFAULT_IO_TIMEOUT_S
     connect_timeout_s: float = DEFAULT_CONNECT_TIMEOUT_S
     local_locks: bool = False
+    force: bool = False
+    block: bool = False
+    """Refuse a volume of files."""
     log: Path | None = None
     kernel_flags: set[str] = field(default_factory=set)
 
@@ -45,8 +49,8 @@ class MountOptions:
             elif name in _KERNEL_FLAGS and not equals:
                 opposites = {a if b == name else b for a, b in _OPPOSITES.items() if name in (a, b)}
                 options.kernel_flags = options.kernel_flags - opposites | {name}
-            elif item == "local_locks":
-                options.local_locks = True
+            elif item in _SWITCHES:
+                setattr(options, item, True)
             elif item not in _IGNORED and not item.startswith(("x-", "comment=")):
                 raise _unknown(item)
         options.settings("")
@@ -72,7 +76,7 @@ class MountOptions:
 
 
 def _unknown(item: str) -> InvalidArgument:
-    known = [*_KERNEL_FLAGS, *_VALUED, "local_locks"]
+    known = [*_KERNEL_FLAGS, *_VALUED, *_SWITCHES]
     close = difflib.get_close_matches(item.partition("=")[0], known, n=1)
     hint = f"did you mean '{close[0]}'?" if close else "see `nvstore mount --help`"
     return InvalidArgument(f"unknown mount option {quoted(item)}; {hint}")

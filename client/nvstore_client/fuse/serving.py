@@ -1,8 +1,6 @@
 """The process that serves one mount."""
 
 import contextlib
-import ctypes
-import gc
 import logging
 import logging.handlers
 import os
@@ -17,15 +15,17 @@ from nvstore.api.places import find_mounts
 from nvstore.base.cluster_file import ClusterFile
 from nvstore.base.errors import Error, NotADirectory, from_os_error
 from nvstore.base.text import printable, quoted
-from nvstore.base.units import MIB
+from nvstore.fs.disk import attach
 from nvstore.fs.filesystem import FileSystem, open_filesystem
 from nvstore.protocol import codec
 from nvstore.protocol.files import Resolve
 from nvstore.protocol.leases import EndDeadMount
 from nvstore.protocol.request import Failure
 from nvstore.rpc.client import Endpoint
+from nvstore_client import process
 from nvstore_client.fuse.channel import Channel
 from nvstore_client.fuse.control import Controls
+from nvstore_client.fuse.disk import DiskRequests
 from nvstore_client.fuse.extras import ExtraRequests
 from nvstore_client.fuse.library import pyfuse3
 from nvstore_client.fuse.locks import LockRequests
@@ -40,7 +40,6 @@ log = logging.getLogger("nvstore_client.fuse")
 
 _HANDLERS = 1024
 _HANDSHAKE_S = 10
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def run(
@@ -52,13 +51,7 @@ def run(
 ) -> None:
     """Serve until unmounted or signalled."""
     _log_to(options.log)
-    # pyfuse3 allocates each write afresh. From the heap, its pages need not be faulted in again.
-    with contextlib.suppress(AttributeError):
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_THRESHOLD, 2 * MIB)
-        mallopt(_M_TRIM_THRESHOLD, min(options.buffer_bytes // 2, 1 << 30))
-    gc.freeze()
-    gc.set_threshold(20_000, 20, 100)
+    process.tune_memory(options.buffer_bytes)
     os.chdir("/")
     trio.run(_serve, cluster, volume, directory, options, on_ready)
 
@@ -70,9 +63,9 @@ async def _serve(
     options: MountOptions,
     on_ready: Callable[[], None],
 ) -> None:
-    settings = options.settings(_identity(directory))
+    settings = options.settings(process.identity("mnt", printable(directory)))
     async with open_filesystem(Endpoint(cluster), volume, settings) as filesystem:
-        operations, mount = await _assemble(filesystem, options)
+        operations, mount = await _assemble(filesystem, directory, options)
         channel, serving = mount.channel, False
         source = volume if options.subdir == "/" else f"{volume}:{options.subdir}"
         flags = (
@@ -112,24 +105,27 @@ async def _answer_requests(scope: trio.CancelScope) -> None:
     scope.cancel()
 
 
-async def _assemble(filesystem: FileSystem, options: MountOptions) -> tuple[Operations, Mount]:
+async def _assemble(
+    filesystem: FileSystem, directory: Path, options: MountOptions
+) -> tuple[Operations, Mount]:
     root = (await filesystem.metadata.call(Resolve(os.fsencode(options.subdir)))).attrs[0]
     if not root.is_directory:
         raise NotADirectory(f"subdir {quoted(options.subdir)} is not a directory")
     filesystem.lease.holds.add(root)
     if not filesystem.frozen:
         await filesystem.lease.call(EndDeadMount())
-    channel = Channel(filesystem.nursery, remote_locks=not options.local_locks)
+    block = filesystem.lease.granted.block or options.block or options.force
+    channel = Channel(filesystem.nursery, remote_locks=not (options.local_locks or block))
     mount = Mount(filesystem, channel, Nodes(root.inode, filesystem.frozen))
     controls = Controls(mount)
     ExtraRequests(mount, controls)
     Shortcuts(mount)
+    if block:
+        process.become_io_flusher()
+        writable = not (filesystem.frozen or "ro" in options.kernel_flags)
+        disk = await attach(filesystem, writable, options.force, os.fspath(directory))
+        DiskRequests(mount, disk, directory)
     return Operations(mount, controls, LockRequests(mount)), mount
-
-
-def _identity(directory: Path) -> str:
-    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    return f"{boot} {os.readlink('/proc/self/ns/mnt')} {printable(directory)}"
 
 
 def _widen_readahead(directory: Path) -> None:

@@ -63,7 +63,7 @@ class Mount:
         Before Linux 6.6 it rules out shared mappings, so only handles that cannot map use it,
         and those that append: the page cache would cut their writes at the edges of pages.
         """
-        if self.filesystem.frozen:
+        if self.filesystem.frozen and not self.filesystem.lease.granted.block:
             return False
         access = open_flags & os.O_ACCMODE
         appends = access == os.O_RDWR and bool(open_flags & os.O_APPEND)

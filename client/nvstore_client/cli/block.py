@@ -1,0 +1,188 @@
+"""`nvstore block`: block volumes as devices of this host, or over NBD."""
+
+import dataclasses
+import logging
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from nvstore.base.cluster_file import ClusterFile
+from nvstore.base.errors import InvalidArgument
+from nvstore.base.text import quoted
+from nvstore.base.units import format_size, parse_size
+from nvstore.fs.disk import Disk
+from nvstore.fs.filesystem import split_volume
+from nvstore.fs.settings import DEFAULT_BUFFER_BYTES, Settings
+from nvstore.protocol.blocks import Attachment, ListAttachments
+from nvstore.protocol.limits import DEFAULT_IO_TIMEOUT_S
+from nvstore_client.cli.connection import connect
+from nvstore_client.cli.options import Json, duration_option, parsed_by, path_argument, path_option
+from nvstore_client.cli.output import format_time, print_json, print_table, report
+from nvstore_client.fuse import attaching, slots
+from nvstore_client.fuse.options import MountOptions
+from nvstore_client.nbd import listening, server
+
+commands = typer.Typer(name="block", help="Use block volumes as devices, or over NBD.")
+
+_SECTOR_SIZES = (512, 1024, 2048, 4096)
+
+
+def _volume(text: str) -> str:
+    split_volume(text)
+    return text
+
+
+def _sector_size(text: str) -> int:
+    if (size_bytes := parse_size(text)) not in _SECTOR_SIZES:
+        raise InvalidArgument(f"{quoted(text)} is not a sector size; use 512, 1024, 2048 or 4096")
+    return size_bytes
+
+
+def _listen(text: str) -> str:
+    listening.parse_listen(text)
+    return text
+
+
+def _mount_options(text: str) -> str:
+    MountOptions.parse(text)
+    return text
+
+
+Volume = Annotated[
+    str,
+    typer.Argument(
+        metavar="VOLUME[@SNAPSHOT]", parser=parsed_by(_volume), help="A snapshot is read-only."
+    ),
+]
+ReadOnly = Annotated[bool, typer.Option("--read-only", help="Any number of nodes can do this.")]
+Force = Annotated[
+    bool, typer.Option("--force", help="Take over from the writer, whose requests then fail.")
+]
+
+
+@commands.command()
+def attach(
+    volume: Volume,
+    read_only: ReadOnly = False,
+    force: Force = False,
+    sector_size: Annotated[
+        int,
+        typer.Option(metavar="SIZE", parser=parsed_by(_sector_size), help="From 512 to 4096."),
+    ] = 512,
+    options: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--options",
+            "-o",
+            metavar="OPTIONS",
+            parser=parsed_by(_mount_options),
+            help="With commas: buffer=SIZE, io_timeout=DURATION, connect_timeout=DURATION,"
+            " log=FILE.",
+        ),
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Make a volume a block device of this host, and print the device."""
+    _check_force(volume, read_only, force)
+    words = [*(options or ()), "ro" * read_only, "force" * force]
+    device = attaching.attach(None, volume, ",".join(words), sector_size)
+    report({"volume": volume, "device": device, "link": slots.LINKS / volume}, as_json, str(device))
+
+
+@commands.command()
+def detach(
+    device: Annotated[str, path_argument("DEVICE", "The device, its link, or the volume's name.")],
+    as_json: Json = False,
+) -> None:
+    """Write out what a device holds, and remove it."""
+    detached = attaching.detach(device)
+    if as_json:
+        print_json({"device": detached})
+
+
+@commands.command("list")
+def list_attachments(as_json: Json = False) -> None:
+    """List the attachments and exports of all hosts."""
+    with connect() as cluster:
+        found = cluster.call(ListAttachments()).attachments
+    if as_json:
+        print_json([dataclasses.asdict(one) | {"device": _device(one)} for one in found])
+        return
+    rows = (
+        (
+            one.volume + (one.snapshot and f"@{one.snapshot}"),
+            "rw" if one.writable else "ro",
+            "connected" if one.connected else "disconnected",
+            *(one.host, one.pid, format_time(one.since_ns), one.place),
+        )
+        for one in found
+    )
+    print_table(("volume", "mode", "state", "host", "pid", "since", "place"), rows)
+
+
+@commands.command()
+def export(
+    volume: Volume,
+    listen: Annotated[
+        str,
+        typer.Option(
+            metavar="HOST:PORT",
+            parser=parsed_by(_listen),
+            help="A TCP address, or unix:PATH for a socket that only this user can open.",
+        ),
+    ] = "127.0.0.1:10809",
+    read_only: ReadOnly = False,
+    force: Force = False,
+    tls_certificates: Annotated[
+        str | None,
+        path_option(
+            "DIR",
+            "Require TLS, and a client certificate signed by DIR/ca-cert.pem."
+            " DIR also holds server-cert.pem and server-key.pem.",
+        ),
+    ] = None,
+    insecure: Annotated[
+        bool, typer.Option("--insecure", help="Listen beyond loopback without TLS.")
+    ] = False,
+    buffer: Annotated[
+        int,
+        typer.Option(
+            metavar="SIZE",
+            parser=parsed_by(parse_size),
+            show_default=format_size(DEFAULT_BUFFER_BYTES),
+            help="Memory for data: half for writing, half for reading.",
+        ),
+    ] = DEFAULT_BUFFER_BYTES,
+    io_timeout: Annotated[
+        float, duration_option("An outage shorter than this is a pause.")
+    ] = DEFAULT_IO_TIMEOUT_S,
+    as_json: Json = False,
+) -> None:
+    """Serve a volume over NBD, until interrupted. Prints one line once it is ready."""
+    _check_force(volume, read_only, force)
+    if insecure and tls_certificates:
+        raise typer.BadParameter("give --tls-certificates or --insecure, not both")
+    settings, cluster = Settings(io_timeout, buffer_bytes=buffer), ClusterFile.load(None)
+    tls = listening.tls_context(Path(tls_certificates)) if tls_certificates else None
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    with listening.listen(listening.parse_listen(listen), insecure or bool(tls)) as listener:
+
+        def announce(disk: Disk) -> None:
+            uri = listener.uri(volume, bool(tls))
+            facts = {"volume": volume, "uri": uri, "size_bytes": disk.size_bytes}
+            report(facts | {"writable": disk.writable}, as_json, f"Serving {volume} at {uri}")
+            sys.stdout.flush()
+
+        export = server.Export(volume, listener, tls, read_only, force, settings)
+        server.run(cluster, export, announce)
+
+
+def _check_force(volume: str, read_only: bool, force: bool) -> None:
+    if force and (read_only or "@" in volume):
+        raise typer.BadParameter("--force takes over writing, and a reader needs no such thing")
+
+
+def _device(attachment: Attachment) -> str | None:
+    return attachment.place if attachment.place.startswith("/dev/loop") else None

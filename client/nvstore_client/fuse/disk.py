@@ -1,0 +1,116 @@
+"""The mount of a block volume: requests for its one file go to the attachment, past pyfuse3."""
+
+import contextlib
+import logging
+import os
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+
+import trio
+
+from nvstore.base.buffers import Bytes
+from nvstore.base.errors import Error, NoSpace, Unsupported
+from nvstore.base.units import format_size
+from nvstore.fs.batch import GATHER_BYTES
+from nvstore.fs.disk import Disk
+from nvstore.protocol.blocks import DISK_NAME
+from nvstore_client.fuse import kernel
+from nvstore_client.fuse.errnos import errno_for
+from nvstore_client.fuse.kernel import KEEP_SIZE, PUNCH_HOLE, ZERO_RANGE, Header, Opcode
+from nvstore_client.fuse.reports import DEVICE_XATTR
+from nvstore_client.fuse.state import Mount
+
+log = logging.getLogger(__name__)
+
+_WATCH_S = 0.25
+_DATA_AT = kernel.WRITE_RANGE_IN.size
+
+
+class DiskRequests:
+    def __init__(self, mount: Mount, disk: Disk, directory: Path) -> None:
+        self._disk = disk
+        self._channel = mount.channel
+        self._file = directory / os.fsdecode(DISK_NAME)
+        self._device = ""
+        self._other_setxattr = mount.channel.handlers[Opcode.SETXATTR]
+        mount.channel.takers |= {Opcode.READ: self._read, Opcode.WRITE: self._write}
+        mount.channel.handlers |= {
+            Opcode.FSYNC: self._fsync,
+            Opcode.FALLOCATE: self._fallocate,
+            Opcode.SETXATTR: self._setxattr,
+        }
+        mount.filesystem.nursery.start_soon(self._watch)
+
+    def _read(self, unique: int, body: memoryview) -> bool:
+        _, offset, size = kernel.READ_IN.unpack_from(body)
+        if not 0 < size <= self._disk.size_bytes - offset:
+            return False
+        if not self._disk.start_read(offset, size, partial(self._deliver, unique)):
+            self._channel.awaited = True
+        return True
+
+    def _deliver(self, unique: int, data: Bytes | Error) -> None:
+        if isinstance(data, Error):
+            self._channel.reply(unique, b"", errno_for(data, "read"))
+        else:
+            self._channel.reply(unique, data)
+
+    def _write(self, unique: int, body: memoryview) -> bool:
+        """One that has to wait is left to pyfuse3's handler, which shares the disk's writer."""
+        offset, size, _, flags = kernel.WRITE_RANGE_IN.unpack_from(body)
+        # Refused here, because at its commit it would cost the whole attachment.
+        if offset + size > self._disk.size_bytes or flags & os.O_APPEND:
+            raise NoSpace("the range goes past the end of the block volume")
+        data = body[_DATA_AT:] if size < GATHER_BYTES else bytes(body[_DATA_AT:])
+        if flags & os.O_DSYNC or not self._disk.try_write(offset, data):
+            return False
+        self._channel.reply(unique, kernel.WRITE_OUT.pack(size))
+        return True
+
+    async def _fsync(self, header: Header, body: bytes) -> bytes:
+        await self._disk.flush()
+        return b""
+
+    async def _fallocate(self, header: Header, body: bytes) -> bytes:
+        _, offset, length, mode = kernel.FALLOCATE_IN.unpack_from(body)
+        if mode & ~(KEEP_SIZE | PUNCH_HOLE | ZERO_RANGE):
+            raise Unsupported("ranges cannot be collapsed or inserted")
+        inside_bytes = min(length, self._disk.size_bytes - offset)
+        if inside_bytes < length and not mode & KEEP_SIZE:
+            raise NoSpace("the range goes past the end of the block volume")
+        if inside_bytes > 0 and mode & (PUNCH_HOLE | ZERO_RANGE):
+            await self._disk.discard(offset, inside_bytes)
+        return b""
+
+    async def _setxattr(self, header: Header, body: bytes) -> bytes:
+        name, _, value = body[kernel.SETXATTR_IN.size :].partition(b"\0")
+        if name != DEVICE_XATTR:
+            return await self._other_setxattr(header, body)
+        self._device = os.fsdecode(value)
+        await self._disk.describe(self._device)
+        return b""
+
+    async def _watch(self) -> None:
+        disk = self._disk
+        shown_bytes = disk.size_bytes
+        while not disk.loss:
+            await trio.sleep(_WATCH_S)
+            with contextlib.suppress(Error):
+                await disk.refresh()
+            if self._device and disk.size_bytes > shown_bytes:
+                shown_bytes = disk.size_bytes
+                await self._grow_device()
+        log.error("every request fails until the volume is attached again: %s", disk.loss)
+
+    async def _grow_device(self) -> None:
+        # Not in a thread: a process that is killed while it waits on its own mount never ends.
+        arguments = [self._device, os.fspath(self._file)]
+        command = [sys.executable, "-P", "-m", "nvstore_client.fuse.loop", *arguments]
+        try:
+            await trio.run_process(command, capture_stderr=True)
+        except (OSError, subprocess.CalledProcessError) as error:
+            log.error("cannot grow %s: %s; run `losetup -c` on it", self._device, error)
+        else:
+            log.info("%s has grown to %s", self._device, format_size(self._disk.size_bytes))

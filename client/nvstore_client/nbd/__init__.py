@@ -1,0 +1,1 @@
+"""The NBD export of a block volume."""

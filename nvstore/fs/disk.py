@@ -1,0 +1,171 @@
+"""An attached block volume, as the mount, the NBD export and the library use it.
+
+A write is acknowledged from memory, and a flush makes all such writes durable. Once one is dropped,
+or the lease ends, every later call fails: a file system above must not go on from a state that it
+did not write. Callers keep within `size_bytes`.
+"""
+
+import contextlib
+import logging
+from collections import deque
+
+from nvstore.base.buffers import Bytes
+from nvstore.base.errors import Busy, Error, ReadOnly
+from nvstore.fs.file import Handle
+from nvstore.fs.filesystem import FileSystem
+from nvstore.fs.small_reads import SMALL_BYTES, Deliver, SmallReads
+from nvstore.protocol.blocks import DISK_INODE, Attach, Detach, Discard, GetAllocation, Span
+from nvstore.protocol.files import Attr
+from nvstore.protocol.limits import WINDOW_BYTES
+
+log = logging.getLogger(__name__)
+
+_REMEMBERED_READS = 8
+_SIZE_LIFE_S = 1.0
+
+
+async def attach(filesystem: FileSystem, writable: bool, force: bool, place: str) -> "Disk":
+    """It lasts until `detach`, or as long as the lease."""
+    _require_unattached(filesystem)
+    await filesystem.lease.call(Attach(writable, force, place))
+    lease = filesystem.lease.granted.lease
+    attr = await filesystem.metadata.attr(DISK_INODE)
+    _require_unattached(filesystem)
+    return Disk(filesystem, filesystem.open_attachment(attr, writable), lease, attr.size)
+
+
+def _require_unattached(filesystem: FileSystem) -> None:
+    file = filesystem.files.get(DISK_INODE)
+    if file and file.attachment:
+        raise Busy("this connection has the volume attached already; close that first")
+
+
+class Disk:
+    def __init__(self, filesystem: FileSystem, handle: Handle, lease: int, size_bytes: int) -> None:
+        self.size_bytes = size_bytes
+        """As of the last `refresh`. It only ever grows."""
+        self.writable = handle.writable
+        self._filesystem = filesystem
+        self._metadata = filesystem.metadata
+        self._handle = handle
+        self._file = handle.file
+        self._lease = lease
+        self._small = SmallReads(filesystem.devices, filesystem.nursery, self._start_careful_read)
+        self._recent_ends: deque[int] = deque(maxlen=_REMEMBERED_READS)
+
+    @property
+    def loss(self) -> Error | None:
+        return self._handle.loss
+
+    async def refresh(self) -> None:
+        attr = await self._metadata.attr(DISK_INODE, _SIZE_LIFE_S)
+        self.size_bytes = max(self.size_bytes, attr.size)
+
+    async def describe(self, place: str) -> None:
+        """Change what `block list` and refusals say of this attachment."""
+        await self._metadata.call(Attach(self.writable, place=place), only_under=self._lease)
+
+    async def detach(self) -> None:
+        """Raises if not all that was written is durable, and detaches anyway."""
+        try:
+            if self.writable:
+                await self.flush()
+        finally:
+            self._file.attachment = None
+            self._filesystem.release(self._handle)
+            with contextlib.suppress(Error):  # Then it ends with the lease.
+                await self._metadata.call(Detach(), only_under=self._lease)
+
+    def start_read(self, offset: int, length: int, deliver: Deliver) -> bool:
+        """Have `deliver` called once. Return whether that has happened already."""
+        file, end = self._file, offset + length
+        attr = self._metadata.known_attr(DISK_INODE)
+        if attr is None or self._handle.loss or file.writer.touches(offset, end):
+            self._start_careful_read(offset, length, deliver)
+        elif file.readahead.follows(offset):
+            if (data := file.readahead.read_fetched(attr, offset, end)) is not None:
+                deliver(data)
+                return True
+            self._start_careful_read(offset, length, deliver)
+        elif length > SMALL_BYTES or offset in self._recent_ends:
+            self._start_careful_read(offset, length, deliver)
+        else:
+            self._recent_ends.append(end)
+            return self._start_small_read(attr, offset, length, deliver)
+        return False
+
+    async def read_into(self, offset: int, into: memoryview) -> None:
+        await self._handle.read_into(offset, into)
+
+    def try_write(self, offset: int, data: Bytes) -> bool:
+        """Like `write`, if that would neither wait nor fail."""
+        usable = self.writable and not self._handle.loss
+        return usable and self._file.writer.try_write(offset, data)
+
+    async def write(self, offset: int, data: Bytes) -> None:
+        """`data` must not change until the next `flush` returns."""
+        self._require_writable()
+        await self._handle.write(offset, data)
+
+    async def flush(self) -> None:
+        with contextlib.suppress(Error):  # The handle keeps the first loss, which says most.
+            await self._file.writer.drain_in_turn()
+        self._handle.check()
+
+    async def discard(self, offset: int, length: int) -> None:
+        """Make the range a hole, which reads as zeros. It is durable on return."""
+        self._require_writable()
+        end = offset + length
+        await self._settle(offset, end)
+        while offset < end:
+            try:
+                done = await self._metadata.call(Discard(offset, end), only_under=self._lease)
+            except Error:
+                self._handle.check()
+                raise
+            offset = done.end
+
+    async def allocation(self, offset: int, length: int, limit: int) -> tuple[Span, ...]:
+        """Return what is stored and what is a hole, for at least the start of a range."""
+        await self._settle(offset, offset + length)
+        return (await self._metadata.call(GetAllocation(offset, offset + length, limit))).spans
+
+    async def _settle(self, start: int, end: int) -> None:
+        if self._file.writer.touches(start, end):
+            await self.flush()
+        self._handle.check()
+
+    def _require_writable(self) -> None:
+        if not self.writable:
+            raise ReadOnly("the volume is attached read-only")
+
+    def _start_small_read(self, attr: Attr, offset: int, length: int, deliver: Deliver) -> bool:
+        located = self._file.reader._find(attr, offset, offset + length)
+        if located == []:
+            deliver(bytes(length))
+            return True
+        if located and located[0][0].length == length:
+            piece, extent = located[0]
+            self._small.add(extent, piece.extent_offset, (offset, length, deliver))
+        else:
+            self._start_careful_read(offset, length, deliver)
+        return False
+
+    def _start_careful_read(self, offset: int, length: int, deliver: Deliver) -> None:
+        self._filesystem.nursery.start_soon(self._read_carefully, offset, length, deliver)
+
+    async def _read_carefully(self, offset: int, length: int, deliver: Deliver) -> None:
+        data: Bytes | Error
+        try:
+            self._handle.check()
+            if length <= WINDOW_BYTES:
+                data = await self._handle.read(offset, length)
+            else:
+                data = memoryview(bytearray(length))
+                await self._handle.read_into(offset, data)
+        except Error as error:
+            data = error
+        except Exception as error:  # One request's failure must not take the device away.
+            log.exception("a read failed")
+            data = Error(f"internal error: {error!r}")
+        deliver(data)
