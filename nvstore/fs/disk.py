@@ -21,7 +21,6 @@ from nvstore.protocol.limits import WINDOW_BYTES
 log = logging.getLogger(__name__)
 
 _REMEMBERED_READS = 8
-_SIZE_LIFE_S = 1.0
 
 
 async def attach(filesystem: FileSystem, writable: bool, force: bool, place: str) -> "Disk":
@@ -58,7 +57,7 @@ class Disk:
         return self._handle.loss
 
     async def refresh(self) -> None:
-        attr = await self._metadata.attr(DISK_INODE, _SIZE_LIFE_S)
+        attr = await self._metadata.attr(DISK_INODE)
         self.size_bytes = max(self.size_bytes, attr.size)
 
     async def describe(self, place: str) -> None:

@@ -38,7 +38,7 @@ def cp(
     with Trees() as trees:
         copy = Copy(trees, trees.of(destination))
         targets: dict[str, Place] = {}
-        destination = _disk_or_same(trees, destination, sources)
+        _check_import(trees, destination, len(sources))
         into = _is_container(trees, destination, len(sources))
         for source in sources:
             target = _resolved(trees, destination / _last_name(source) if into else destination)
@@ -46,7 +46,8 @@ def cp(
             if (other := targets.setdefault(target.path, source)) is not source:
                 raise InvalidArgument(f"{other} and {source} would both be {target}; copy one")
             copy.add(source, target)
-        if parent := destination.path if into else os.path.dirname(destination.path.rstrip("/")):
+        parent = destination.path if into else os.path.dirname(destination.path.rstrip("/"))
+        if parent.strip("/"):
             trees.of(destination).makedirs(parent)
         copy.run()
     if as_json:
@@ -59,14 +60,12 @@ def cp(
         )
 
 
-def _disk_or_same(trees: Trees, destination: Place, sources: list[Place]) -> Place:
+def _check_import(trees: Trees, destination: Place, source_count: int) -> None:
     """A block volume takes one image, and only under its exact name, as that erases it."""
     if destination.volume and trees.volume(destination.volume).info().block:
         disk = Place(destination.volume, "/" + DISK_NAME.decode(), destination.as_url)
-        if len(sources) > 1 or os.path.normpath(destination.path) != disk.path:
+        if source_count > 1 or destination != disk:
             raise InvalidArgument(f"'{disk.volume}' is a block volume; copy one image to {disk}")
-        return disk
-    return destination
 
 
 def _is_container(trees: Trees, destination: Place, source_count: int) -> bool:

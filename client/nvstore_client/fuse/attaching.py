@@ -12,7 +12,7 @@ from nvstore.base.text import printable, quoted
 from nvstore.fs.filesystem import split_volume
 from nvstore_client.fuse import loop, mounting, processes, slots
 from nvstore_client.fuse.options import MountOptions
-from nvstore_client.fuse.reports import DEVICE_XATTR, PID_XATTR
+from nvstore_client.fuse.reports import ANNOUNCE_XATTR, PID_XATTR
 from nvstore_client.fuse.slots import Record, Slot
 
 _RELEASE_S = 10.0
@@ -41,7 +41,7 @@ def attach(cluster_path: Path | None, volume: str, options: str, sector_bytes: i
                 undo.callback(_release, slot, device)
                 slot.save(Record(cluster, pid, os.fspath(device), not read_only, time.time_ns()))
                 undo.callback(slot.forget)
-                os.setxattr(slot.mount_point, DEVICE_XATTR, bytes(device))
+                os.getxattr(slot.mount_point, ANNOUNCE_XATTR)
                 slots.relink(volume)
                 undo.pop_all()
             return device

@@ -16,10 +16,10 @@ from nvstore.base.units import format_size
 from nvstore.fs.batch import GATHER_BYTES
 from nvstore.fs.disk import Disk
 from nvstore.protocol.blocks import DISK_NAME
-from nvstore_client.fuse import kernel
+from nvstore_client.fuse import kernel, loop
 from nvstore_client.fuse.errnos import errno_for
 from nvstore_client.fuse.kernel import KEEP_SIZE, PUNCH_HOLE, ZERO_RANGE, Header, Opcode
-from nvstore_client.fuse.reports import DEVICE_XATTR
+from nvstore_client.fuse.reports import ANNOUNCE_XATTR
 from nvstore_client.fuse.state import Mount
 
 log = logging.getLogger(__name__)
@@ -33,15 +33,14 @@ class DiskRequests:
         self._disk = disk
         self._channel = mount.channel
         self._file = directory / os.fsdecode(DISK_NAME)
-        self._device = ""
-        self._other_setxattr = mount.channel.handlers[Opcode.SETXATTR]
-        mount.channel.takers |= {Opcode.READ: self._read, Opcode.WRITE: self._write}
-        mount.channel.handlers |= {
-            Opcode.FSYNC: self._fsync,
-            Opcode.FALLOCATE: self._fallocate,
-            Opcode.SETXATTR: self._setxattr,
+        self._nursery = mount.filesystem.nursery
+        mount.channel.takers |= {
+            Opcode.READ: self._read,
+            Opcode.WRITE: self._write,
+            Opcode.GETXATTR: self._getxattr,
         }
-        mount.filesystem.nursery.start_soon(self._watch)
+        mount.channel.handlers |= {Opcode.FSYNC: self._fsync, Opcode.FALLOCATE: self._fallocate}
+        self._nursery.start_soon(self._watch)
 
     def _read(self, unique: int, body: memoryview) -> bool:
         _, offset, size = kernel.READ_IN.unpack_from(body)
@@ -84,13 +83,18 @@ class DiskRequests:
             await self._disk.discard(offset, inside_bytes)
         return b""
 
-    async def _setxattr(self, header: Header, body: bytes) -> bytes:
-        name, _, value = body[kernel.SETXATTR_IN.size :].partition(b"\0")
-        if name != DEVICE_XATTR:
-            return await self._other_setxattr(header, body)
-        self._device = os.fsdecode(value)
-        await self._disk.describe(self._device)
-        return b""
+    def _getxattr(self, unique: int, body: memoryview) -> bool:
+        (size,) = kernel.GETXATTR_IN.unpack_from(body)
+        if not size or body[kernel.GETXATTR_IN.size : -1] != ANNOUNCE_XATTR:
+            return False
+        self._nursery.start_soon(self._announce, unique)
+        return True
+
+    async def _announce(self, unique: int) -> None:
+        with contextlib.suppress(Error):  # It is only a description.
+            for device in loop.devices_on(self._file)[:1]:
+                await self._disk.describe(os.fspath(device))
+        self._channel.reply(unique, b"")
 
     async def _watch(self) -> None:
         disk = self._disk
@@ -99,18 +103,18 @@ class DiskRequests:
             await trio.sleep(_WATCH_S)
             with contextlib.suppress(Error):
                 await disk.refresh()
-            if self._device and disk.size_bytes > shown_bytes:
+            if disk.size_bytes > shown_bytes:
                 shown_bytes = disk.size_bytes
-                await self._grow_device()
+                log.info("the volume has grown to %s", format_size(shown_bytes))
+                await self._grow_devices()
         log.error("every request fails until the volume is attached again: %s", disk.loss)
 
-    async def _grow_device(self) -> None:
+    async def _grow_devices(self) -> None:
+        if not loop.devices_on(self._file):
+            return
         # Not in a thread: a process that is killed while it waits on its own mount never ends.
-        arguments = [self._device, os.fspath(self._file)]
-        command = [sys.executable, "-P", "-m", "nvstore_client.fuse.loop", *arguments]
+        command = [sys.executable, "-P", "-m", loop.__name__, os.fspath(self._file)]
         try:
             await trio.run_process(command, capture_stderr=True)
         except (OSError, subprocess.CalledProcessError) as error:
-            log.error("cannot grow %s: %s; run `losetup -c` on it", self._device, error)
-        else:
-            log.info("%s has grown to %s", self._device, format_size(self._disk.size_bytes))
+            log.error("cannot grow the loop device: %s; run `losetup -c` on it", error)

@@ -76,6 +76,7 @@ WRITE_OUT = struct.Struct("=I4x")  # size
 IOCTL_IN = struct.Struct("=Q4xI16x")  # fh, cmd
 IOCTL_OUT = bytes(16)
 SETXATTR_IN = struct.Struct("=II")  # size, flags
+GETXATTR_IN = struct.Struct("=I4x")  # size; the name follows
 CREATE_IN = struct.Struct("=II")  # flags, mode
 OPEN_OUT = struct.Struct("=QI4x")  # fh, open_flags
 ENTRY_OUT = struct.Struct("=Q8xQQ8x")  # nodeid, entry_valid, attr_valid; ATTR follows

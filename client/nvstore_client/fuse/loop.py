@@ -58,6 +58,11 @@ def backing_file(device: Path) -> Path | None:
         return None
 
 
+def devices_on(file: Path) -> list[Path]:
+    devices = (Path("/dev", one.name) for one in _SYSFS.glob("loop*"))
+    return sorted(device for device in devices if backing_file(device) == file)
+
+
 def is_read_only(device: Path) -> bool:
     return (_SYSFS / device.name / "ro").read_text().strip() == "1"
 
@@ -81,12 +86,12 @@ def _node(name: str) -> Path:
     return device
 
 
-def _grow(device: Path, file: Path) -> None:
+def _grow_devices_on(file: Path) -> None:
     file.stat()  # The loop driver goes by the size that the kernel last saw.
-    if backing_file(device) == file:
+    for device in devices_on(file):
         with device.open("rb", buffering=0) as opened:
             fcntl.ioctl(opened, _SET_CAPACITY)
 
 
 if __name__ == "__main__":
-    _grow(*map(Path, sys.argv[1:]))
+    _grow_devices_on(Path(sys.argv[1]))
