@@ -2,7 +2,9 @@
 
 import contextlib
 import itertools
+import mmap
 import os
+import re
 import select
 import shutil
 import signal
@@ -94,6 +96,16 @@ class LocalCluster:
     def kill(self, *daemons):
         for daemon in daemons:
             kill(self.pid(daemon))
+
+    def damage(self, node, data, skip_bytes=0):
+        """Overwrite a few bytes of the node's device wherever it holds the start of `data`."""
+        with (self.directory / f"{node}.img").open("r+b") as image:
+            with mmap.mmap(image.fileno(), 0, prot=mmap.PROT_READ) as contents:
+                found = [match.start() for match in re.finditer(re.escape(data[:64]), contents)]
+            for offset in found:
+                os.pwrite(image.fileno(), b"rotten", offset + skip_bytes)
+            os.fsync(image.fileno())
+        return len(found)
 
     def query(self, sql, *parameters):
         uri = (self.directory / "meta.db").as_uri() + "?mode=ro"

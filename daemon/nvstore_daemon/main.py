@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
-from nvstore.base.errors import BadConfig, Error, InvalidArgument
+from nvstore.base.errors import BadConfig, Error, InvalidArgument, from_os_error
 from nvstore.base.text import printable
 from nvstore.base.units import format_size, parse_size
 from nvstore.base.version import VERSION
@@ -24,7 +24,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         options.run(options)
     except OSError as error:
-        print(f"nvstored: {error}", file=sys.stderr)
+        cause = from_os_error(error, error.filename) if error.filename else error
+        print(f"nvstored: {cause}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
@@ -55,6 +56,18 @@ def _build_parser() -> argparse.ArgumentParser:
     command.add_argument("--force", action="store_true", help="erase what PATH holds")
     command.add_argument("--json", action="store_true", help="report as JSON")
     command.set_defaults(run=_run_format)
+    summary = "Erase the marks that make a drive or a file a device."
+    command = commands.add_parser("wipe", help=summary, description=summary)
+    command.add_argument("path", type=Path, metavar="PATH")
+    command.add_argument("--cluster", metavar="FILE", help="as for format")
+    command.add_argument("--force", action="store_true", help="whatever cluster it belongs to")
+    command.set_defaults(run=_run_wipe)
+    summary = "Put a backup in the place of a stopped metadata server's database."
+    command = commands.add_parser("restore", help=summary, description=summary)
+    command.add_argument("backup", type=Path, metavar="FILE")
+    command.add_argument("--config", type=Path, required=True, metavar="FILE", help="meta.toml")
+    command.add_argument("--yes", action="store_true", help="set aside a database that is there")
+    command.set_defaults(run=_run_restore)
     return parser
 
 
@@ -112,6 +125,35 @@ def _run_format(options: argparse.Namespace) -> None:
         print(json.dumps({"id": device, "path": str(made.path), "capacity_bytes": capacity}))
     else:
         print(f"Formatted {printable(made.path)} as device {device}: {format_size(capacity)}")
+
+
+def _run_wipe(options: argparse.Namespace) -> None:
+    import nvstore
+    from nvstore.base.cluster_file import ClusterFile
+    from nvstore.protocol.nodes import DeviceMode
+    from nvstore_daemon.storage.provision import wipe_device
+
+    cluster_id, in_service = b"", []
+    if not options.force:
+        cluster_id = ClusterFile.load(options.cluster).cluster_id
+        with nvstore.connect(options.cluster, io_timeout=5, connect_timeout=2.5) as cluster:
+            if cluster.status().alarm:
+                raise Error("the deletion alarm is on, so nothing is wiped; see `nvstore status`")
+            in_service = [d.id for d in cluster.devices() if d.mode != DeviceMode.REMOVED]
+    wipe_device(options.path, cluster_id, in_service, options.force)
+    print(f"Wiped {printable(options.path)}.")
+
+
+def _run_restore(options: argparse.Namespace) -> None:
+    from nvstore.base.system import System
+    from nvstore_daemon.meta.config import MetaConfig
+    from nvstore_daemon.meta.restore import restore
+
+    config = MetaConfig.load(options.config)
+    aside = restore(config, options.backup, System(), options.yes)
+    print(f"Restored {printable(config.database)} from {printable(options.backup)}.")
+    if aside:
+        print(f"The database that was there is now {printable(aside)}.")
 
 
 if __name__ == "__main__":

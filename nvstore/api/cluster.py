@@ -5,6 +5,7 @@ import time
 from typing import Self, TypeVar
 
 from nvstore.api.link import Link
+from nvstore.api.operating import Operating
 from nvstore.api.volume import Volume
 from nvstore.base.cluster_file import ClusterFile
 from nvstore.base.errors import AccessDenied, Error, InvalidArgument, Unavailable
@@ -15,7 +16,7 @@ from nvstore.protocol import nodes as node_requests
 from nvstore.protocol import volumes as requests
 from nvstore.protocol.layout import Layout
 from nvstore.protocol.limits import DEFAULT_IO_TIMEOUT_S, check_label
-from nvstore.protocol.nodes import Device, Node, Status
+from nvstore.protocol.nodes import Device, DeviceMode, Node, Status
 from nvstore.protocol.request import Request
 from nvstore.protocol.volumes import DEFAULT_UNDELETE_S, SnapshotInfo, VolumeInfo, VolumeState
 
@@ -42,11 +43,8 @@ def connect(
     return connected
 
 
-class Cluster:
+class Cluster(Operating):
     """Thread-safe, and usable after `fork` and through `pickle`. A pickle holds the key."""
-
-    def __init__(self, link: Link) -> None:
-        self._link = link
 
     def __enter__(self) -> Self:
         return self
@@ -77,7 +75,9 @@ class Cluster:
         return self.call(node_requests.GetStatus())
 
     def devices(self) -> list[Device]:
-        return list(self.call(node_requests.GetDeviceMap()).devices)
+        """A removed device is listed only while its daemon still serves it."""
+        known = self.call(node_requests.GetDeviceMap()).devices
+        return [device for device in known if device.is_up or device.mode != DeviceMode.REMOVED]
 
     def nodes(self) -> list[Node]:
         return list(self.call(node_requests.ListNodes()).nodes)

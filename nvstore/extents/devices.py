@@ -69,10 +69,10 @@ class Devices:
         self._fetching = trio.Lock()
         self._fetch_queued = False
 
-    async def refresh(self) -> None:
+    async def refresh(self, max_age_s: float = _MAP_REST_S) -> None:
         """Fetch the map, unless that has only just been done."""
         async with self._fetching:
-            if trio.current_time() - self._fetched_at > _MAP_REST_S:
+            if trio.current_time() - self._fetched_at >= max_age_s:
                 self.map = await self._meta.call(GetDeviceMap())
                 self.by_id = {device.id: device for device in self.map.devices}
                 self._distances = self._measure_distances()

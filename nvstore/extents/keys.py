@@ -25,9 +25,9 @@ class KeyRange:
         self._open[serial] = None
         return Reservation(self, serial)
 
-    def draw(self) -> int:
-        self._next_serial += 1
-        return self._next_serial - 1
+    def draw(self, count: int = 1) -> int:
+        self._next_serial += count
+        return self._next_serial - count
 
     def close(self, serial: int) -> None:
         self._open.pop(serial, None)

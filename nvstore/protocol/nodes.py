@@ -188,6 +188,9 @@ class Status:
     """An estimate of how long that will take, from when it starts."""
     held_bytes: int = 0
     """Of `used_bytes`, what only a metadata backup still names."""
+    alarm: bool = False
+    notes: tuple[str, ...] = ()
+    """What is worth knowing, and is not a problem."""
 
 
 @request(14, Access.ADMIN)

@@ -120,11 +120,10 @@ async def test_three_copies_are_written_as_two_on_two_nodes_and_never_as_one(sim
     await sim.kill("node3")
     await client.write("file", b"twice")
     assert sim.nodes_of((await client.stat("file")).inode) == ["node1", "node2"]
-    await sim.start("node3")
-    await trio.sleep(2)
     assert (await sim.status()).degraded_extents == 1
-    await sim.kill("node2", "node3")
+    await sim.kill("node2")
     with pytest.raises(Unavailable, match="needs 2 nodes"):
         await client.write("file", b"once!")
     assert await client.read("file") == b"twice"
+    await sim.start("node2", "node3")
     await sim.await_collection()

@@ -58,7 +58,7 @@ async def test_after_an_old_backup_no_key_repeats_and_nothing_is_deleted(sim):
     await trio.sleep(15)
     assert before < sim.stored_keys()
     assert len({key_of(put) for put in puts}) == len(puts) == 6
-    assert "nothing will be deleted" in (await sim.status()).problems[0]
+    assert "nothing is deleted" in (await sim.status()).problems[0]
 
 
 @simulated

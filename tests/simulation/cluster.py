@@ -1,9 +1,11 @@
 """The real daemons and clients in one thread, on a simulated network, clock and disks."""
 
 import contextlib
+import copy
 import itertools
 import sqlite3
 from collections import Counter
+from dataclasses import replace
 from random import Random
 
 import trio
@@ -11,18 +13,21 @@ import trio
 from nvstore.base.address import META_PORT, STORAGE_PORT, Address
 from nvstore.base.checksum import BLOCK_BYTES
 from nvstore.base.cluster_file import ClusterFile
-from nvstore.base.errors import Error
+from nvstore.base.errors import DeviceFailed, Error
 from nvstore.base.system import System
 from nvstore.base.tasks import Promise
 from nvstore.base.units import MIB
 from nvstore.fs.filesystem import open_filesystem
 from nvstore.fs.settings import Settings
-from nvstore.protocol.nodes import GetStatus
+from nvstore.protocol.layout import Layout
+from nvstore.protocol.nodes import GetDeviceMap, GetStatus
+from nvstore.protocol.operating import AwaitRepair, CheckMetadata, FindLosses, ScrubStep
 from nvstore.protocol.volumes import CreateVolume
 from nvstore.rpc.client import Channel, Endpoint
-from nvstore_daemon.meta.config import MetaConfig
+from nvstore_daemon.meta.config import MetaConfig, UpkeepConfig
 from nvstore_daemon.meta.server import serve
 from nvstore_daemon.storage.config import StorageConfig
+from nvstore_daemon.storage.format.records import unpack_entry
 from nvstore_daemon.storage.recovery import initialize, recover
 from nvstore_daemon.storage.server import serve_disks
 from tests.simulation.client import Client
@@ -33,7 +38,6 @@ NODES = ("node1", "node2", "node3")
 VOLUME = "train"
 
 _CLUSTER = ClusterFile(b"the cluster's id", bytes(range(32)), (Address("meta", META_PORT),))
-_DISK_BYTES = 64 * MIB
 _START_NS = 1_800_000_000 * 10**9
 
 
@@ -44,6 +48,11 @@ class SimulatedSystem(System):
 
     def now_ns(self):
         return _START_NS + int(trio.current_time() * 1e9) + next(self._readings)
+
+    def on(self, host):
+        there = copy.copy(self)
+        there.host_name = lambda: host
+        return there
 
     def random_bytes(self, count):
         return self._random.randbytes(count)
@@ -72,49 +81,71 @@ class _Process:
 
 
 class Simulation:
-    """Three nodes and a volume of two copies. The daemons are `meta` and those in NODES."""
+    """The daemons are `meta`, `node1`, `node2` and so on, and there is one volume."""
 
-    def __init__(self, directory, seed, nursery):
+    def __init__(
+        self, directory, seed, nursery, nodes=3, layout="2", racks=0, disk_mib=64, **upkeep
+    ):
         self.random = Random(seed)
         self.network = SimulatedNetwork(Random(f"network {seed}"))
         self.database = directory / "meta.db"
-        self.disks = {node: SimulatedDisk(_DISK_BYTES // BLOCK_BYTES, node) for node in NODES}
+        self.config = MetaConfig(_CLUSTER, _CLUSTER.meta[0], self.database, UpkeepConfig(**upkeep))
+        self.layout = Layout.parse(layout) if "+" in layout else Layout(int(layout))
+        self.system = SimulatedSystem(Random(f"system {seed}"))
+        self.nodes = [f"node{number + 1}" for number in range(nodes)]
+        self.racks = {node: f"rack{n % racks}" for n, node in enumerate(self.nodes) if racks}
+        self.disks = {}
         self.expected_faults = set()
-        self._system = SimulatedSystem(Random(f"system {seed}"))
+        self._disk_mib = disk_mib
         self._nursery = nursery
         self._processes = {}
         self._numbers = itertools.count(1)
 
     async def boot(self):
-        for disk in self.disks.values():
-            initialize(disk, _CLUSTER.cluster_id, self._system)
-        await self.start("meta", *NODES)
+        for node in self.nodes:
+            self.new_disk(node)
+        await self.start("meta", *self.nodes)
         self.admin = await self.client("")
-        await self.until(lambda: len(self.query("SELECT id FROM devices")) == len(NODES))
-        await self.admin.call(CreateVolume(VOLUME, copies=2))
+        await self.until(lambda: self.count("devices") == len(self.nodes))
+        await self.create_volume(VOLUME, self.layout)
+
+    async def create_volume(self, name, layout):
+        shards = (layout.data_shards, layout.parity_shards)
+        await self.admin.call(CreateVolume(name, layout.copies, 0, 0, 0, *shards))
+
+    def new_disk(self, node, size_mib=None):
+        """The node serves it from its next start."""
+        size_blocks = (size_mib or self._disk_mib) * MIB // BLOCK_BYTES
+        self.disks[node] = SimulatedDisk(size_blocks, node)
+        return initialize(self.disks[node], _CLUSTER.cluster_id, self.system).device
+
+    async def add_node(self, node, size_mib=None):
+        device = self.new_disk(node, size_mib)
+        await self.start(node)
+        await self.until(lambda: self.count(f"devices WHERE id = {device}"))
+        return device
 
     async def start(self, *daemons):
         for name in daemons:
             if name == "meta":
-                await self._spawn(
-                    name, serve, MetaConfig(_CLUSTER, _CLUSTER.meta[0], self.database)
-                )
+                await self._spawn(name, serve, self.config)
             else:
-                config = StorageConfig(_CLUSTER, name, listen=Address(name, STORAGE_PORT))
+                rack, listen = self.racks.get(name, ""), Address(name, STORAGE_PORT)
+                config = StorageConfig(_CLUSTER, name, rack=rack, listen=listen)
                 await self._spawn(name, serve_disks, config, [self.disks[name]])
 
-    async def client(self, volume=VOLUME, *, mount=False, **settings):
+    async def client(self, volume=VOLUME, *, mount=False, rack="", **settings):
         """With `mount`, it caches under recall as a mount does."""
         name = f"client{next(self._numbers)}"
         settings = Settings(mount=name if mount else "", **settings)
-        opened = await self._spawn(name, _serve_client, volume, settings)
+        opened = await self._spawn(name, _serve_client, volume, settings, rack=rack)
         if isinstance(opened, Error):
             raise opened
         return Client(name, opened)
 
     def channel(self):
         """A connection to the metadata server that keeps none of a client's rules."""
-        endpoint = Endpoint(_CLUSTER, Host(self.network, "bare"), self._system)
+        endpoint = Endpoint(_CLUSTER, Host(self.network, "bare"), self.system)
         return Channel(endpoint, _CLUSTER.meta, self._nursery)
 
     async def kill(self, *names):
@@ -155,6 +186,35 @@ class Simulation:
     async def status(self):
         return await self.admin.call(GetStatus())
 
+    async def operate(self, request):
+        return await self.admin.fs.lease.wait(request)
+
+    async def devices(self):
+        """The device that each node has, or last had."""
+        found = (await self.admin.call(GetDeviceMap())).devices
+        return {device.node: device for device in sorted(found, key=lambda device: device.is_up)}
+
+    async def scrub(self, read=True, skipping=DeviceFailed):
+        """Return how many bad copies it found, once repair has done what it can."""
+        damaged = 0
+        for device in (await self.admin.call(GetDeviceMap())).devices:
+            after = b""
+            with contextlib.suppress(skipping):
+                while device.is_up and after is not None:
+                    step = await self.operate(ScrubStep(device.id, after, read))
+                    damaged, after = damaged + step.damaged, step.after or None
+        await self.operate(AwaitRepair())
+        return damaged
+
+    async def fsck(self):
+        """Return all that is wrong."""
+        missing = ["a device lacks a copy"] * await self.scrub(read=False)
+        faults = (await self.operate(CheckMetadata())).faults
+        return [*missing, *faults, *(await self.operate(FindLosses())).losses]
+
+    def used_bytes(self):
+        return self.query("SELECT sum(used_bytes) FROM devices WHERE state = 'up'")[0][0]
+
     def query(self, sql, *parameters):
         uri = self.database.as_uri() + "?mode=ro"
         with contextlib.closing(sqlite3.connect(uri, uri=True)) as db:
@@ -167,20 +227,13 @@ class Simulation:
         """The keys that the disks hold, each as often as it is held."""
         found = Counter()
         for disk in self.disks.values():
-            index, _ = recover(disk.after_kill(), _CLUSTER.cluster_id, self._system)
+            index, _ = recover(disk.after_kill(), _CLUSTER.cluster_id, self.system)
             found.update(list(index.entries))
         return found
 
     def nodes_of(self, inode):
         """The nodes with a copy of the file's first extent."""
-        return [
-            node
-            for (node,) in self.query(
-                "SELECT node FROM copies JOIN devices ON id = device WHERE extent ="
-                " (SELECT extent FROM slices WHERE inode = ? ORDER BY start) ORDER BY node",
-                inode,
-            )
-        ]
+        return sorted(node for node, _ in self.copies_of(inode))
 
     def damage(self, node, data):
         """Flip a bit in the block that starts with these bytes."""
@@ -188,20 +241,47 @@ class Simulation:
         (block,) = (at for at, content in disk.durable.items() if content.startswith(data[:64]))
         disk.flip_bit(block)
 
+    def rot(self, node, copy_key, block=0):
+        """Flip a bit in one block of a copy. Block -1 holds a large copy's checksums."""
+        index, _ = recover(self.disks[node].after_kill(), _CLUSTER.cluster_id, self.system)
+        stored = unpack_entry(index.entries[copy_key])
+        blocks = [first + n for first, count in stored.runs for n in range(count)]
+        self.disks[node].flip_bit(blocks[stored.checksum_blocks + block], 0)
+
+    def copies_of(self, inode):
+        """The node and key of each copy of the file's first extent, in order of shard."""
+        return self.query(
+            "SELECT node, key FROM copies JOIN devices ON id = device WHERE extent ="
+            " (SELECT extent FROM slices WHERE inode = ? ORDER BY start) ORDER BY shard, node",
+            inode,
+        )
+
+    async def await_health(self, within_s=120):
+        with trio.fail_after(within_s):
+            while (await self.status()).degraded_extents:
+                await trio.sleep(0.5)
+
     async def await_collection(self):
         """Return once the disks hold exactly the copies that files point at."""
         await trio.sleep(1)
-        pending = ("jobs", "released", "condemned", f"orphans WHERE died = {1 << 62}")
-        await self.until(lambda: not any(map(self.count, pending)))
+        pending = (
+            "repacks WHERE thinned = 1",
+            "fragments",
+            "jobs",
+            "released",
+            "condemned",
+            f"orphans WHERE died = {1 << 62}",
+        )
+        await self.until(lambda: not any(map(self.count, pending)), 120)
         await self.until(
             lambda: (
                 self.stored_keys() == Counter(k for (k,) in self.query("SELECT key FROM copies"))
             )
         )
 
-    async def _spawn(self, name, main, first, *others):
+    async def _spawn(self, name, main, first, *others, rack=""):
         process = self._processes[name] = _Process(Host(self.network, name))
-        endpoint = Endpoint(_CLUSTER, process.host, self._system)
+        endpoint = Endpoint(replace(_CLUSTER, rack=rack), process.host, self.system.on(name))
         return await self._nursery.start(process.run, main, first, endpoint, *others)
 
     async def shut_down(self):

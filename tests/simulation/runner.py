@@ -2,6 +2,10 @@
 
 import functools
 import inspect
+import logging
+import tempfile
+from pathlib import Path
+from unittest import mock
 
 import trio
 import trio.testing
@@ -10,34 +14,62 @@ from trio._core import _run as scheduler
 from tests.consistency import inconsistencies
 from tests.simulation.cluster import Simulation
 
+_MEMORY = Path("/dev/shm")
 
-def simulated(test):
-    """Give an async test a booted Simulation as its first argument, and check the database last."""
 
-    async def main(seed, directory, arguments):
-        failure = None
+class _Bugs(logging.Handler):
+    def __init__(self):
+        super().__init__()
+        self.found = []
+
+    def emit(self, record):
+        if record.exc_info:
+            self.found.append(record.exc_info[1])
+
+
+def simulate(scenario, seed, **shape):
+    """Call `scenario` with a booted Simulation, and check the database and the logs last."""
+
+    async def main(directory):
+        failure = result = None
         async with trio.open_nursery() as nursery:
-            sim = Simulation(directory, seed, nursery)
+            sim = Simulation(directory, seed, nursery, **shape)
             try:
                 await sim.boot()
-                await test(sim, **arguments)
+                result = await scenario(sim)
                 found = inconsistencies(sim.query)
                 assert found.keys() == sim.expected_faults, found
             except Exception as error:  # Raised outside the nursery, so that it is not in a group.
                 failure = error
             await sim.shut_down()
             nursery.cancel_scope.cancel()
-        if failure is not None:
-            raise failure
+        if bugs.found or failure:
+            raise (bugs.found or [failure])[0]
+        return result
+
+    logging.getLogger().addHandler(bugs := _Bugs())
+    try:
+        with (
+            tempfile.TemporaryDirectory(dir=_MEMORY if _MEMORY.is_dir() else None) as directory,
+            # Trio shuffles runnable tasks, and offers only these private names to seed that.
+            mock.patch.object(scheduler, "_ALLOW_DETERMINISTIC_SCHEDULING", True),
+        ):
+            scheduler._r.seed(seed)
+            return trio.run(
+                main, Path(directory), clock=trio.testing.MockClock(autojump_threshold=0)
+            )
+    finally:
+        logging.getLogger().removeHandler(bugs)
+
+
+def simulated(test=None, **shape):
+    """Give an async test a Simulation, of this shape, as its first argument."""
+    if test is None:
+        return functools.partial(simulated, **shape)
 
     @functools.wraps(test)
-    def run(request, tmp_path, monkeypatch, caplog, **arguments):
-        # Trio shuffles runnable tasks, and offers only these private names to seed that.
-        monkeypatch.setattr(scheduler, "_ALLOW_DETERMINISTIC_SCHEDULING", True)
-        scheduler._r.seed(request.node.name)
-        clock = trio.testing.MockClock(autojump_threshold=0)
-        trio.run(main, request.node.name, tmp_path, arguments, clock=clock)
-        assert not [record for record in caplog.records if record.exc_info]
+    def run(request, **arguments):
+        simulate(functools.partial(test, **arguments), request.node.name, **shape)
 
     own = list(inspect.signature(run, follow_wrapped=False).parameters.values())[:-1]
     run.__signature__ = inspect.Signature(

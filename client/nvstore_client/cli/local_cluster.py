@@ -8,9 +8,15 @@ from pathlib import Path
 
 from nvstore.base.checksum import BLOCK_BYTES
 from nvstore.base.config import sync_directory, write_config
-from nvstore.base.errors import AlreadyExists, InvalidArgument, NotFound, Unavailable, Unreachable
+from nvstore.base.errors import (
+    AlreadyExists,
+    DeviceFailed,
+    InvalidArgument,
+    NotFound,
+    Unavailable,
+    Unreachable,
+)
 from nvstore.base.units import GIB, format_size
-from nvstore.protocol.nodes import DeviceState
 from nvstore_client.cli import nvstored
 from nvstore_client.cli.connection import connect
 from nvstore_client.cli.local_daemon import LocalDaemon, free_addresses, stop
@@ -20,6 +26,8 @@ DEFAULT_NODES = 3
 DEFAULT_SIZE_BYTES = 4 * GIB
 
 _START_WAIT_S = 60.0
+_STALE_STATE_S = 10.0
+"""A device that failed before may still be listed so, until its new daemon has reported."""
 
 
 class LocalCluster:
@@ -137,22 +145,28 @@ class LocalCluster:
     def _serve(self, nodes: list[LocalDaemon]) -> None:
         daemons = [self.meta, *nodes]
         deadline = time.monotonic() + _START_WAIT_S + len(daemons)
+        judged_at = time.monotonic() + _STALE_STATE_S
         while True:
             for daemon in daemons:
                 daemon.keep_running()
             # The server takes a node that has just died for one that is up: ask its port too.
-            waiting = [d for d in daemons if not d.listens()] or self._without_device(nodes)
+            waiting = [d for d in daemons if not d.listens()] or self._without_device(
+                nodes, judged_at
+            )
             if not waiting:
                 return
             if time.monotonic() > deadline:
                 raise Unavailable(f"{waiting[0].name} is not serving; see {waiting[0].log_path}")
             time.sleep(0.05)
 
-    def _without_device(self, nodes: list[LocalDaemon]) -> list[LocalDaemon]:
+    def _without_device(self, nodes: list[LocalDaemon], judged_at: float) -> list[LocalDaemon]:
         try:
             with connect(self.cluster_path) as cluster:
                 devices = cluster.devices()
         except (Unavailable, Unreachable):
             return [self.meta]
-        serving = {device.node for device in devices if device.state == DeviceState.UP}
+        serving = {device.node for device in devices if device.is_up}
+        for device in devices:
+            if device.problem and device.node not in serving and time.monotonic() > judged_at:
+                raise DeviceFailed(f"{device.path} cannot be served: {device.problem}")
         return [node for node in nodes if node.name not in serving]

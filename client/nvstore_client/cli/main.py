@@ -21,6 +21,8 @@ _MODULES = {
     "cp": "cp",
     "ls": "ls",
     "status": "status",
+    "scrub": "checking",
+    "fsck": "checking",
     "checkpoint": "checkpoint",
     "volume": "volume",
     "snapshot": "snapshot",
@@ -28,6 +30,7 @@ _MODULES = {
     "cluster": "cluster",
     "node": "node",
     "device": "device",
+    "meta": "meta",
 }
 
 

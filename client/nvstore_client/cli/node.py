@@ -1,5 +1,7 @@
 """`nvstore node`: the hosts that run a storage daemon."""
 
+import enum
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -8,17 +10,27 @@ import typer
 from nvstore.base.address import STORAGE_PORT, Address
 from nvstore.base.cluster_file import locate
 from nvstore.base.config import Value, write_config
+from nvstore.base.errors import NotFound
+from nvstore.protocol.nodes import Node
+from nvstore_client.cli import retiring
 from nvstore_client.cli.connection import connect
 from nvstore_client.cli.new_files import locked_directory, refuse_existing
-from nvstore_client.cli.options import Json, address_option, label, name_argument, path_option
+from nvstore_client.cli.options import Json, Yes, address_option, label, name_argument, path_option
 from nvstore_client.cli.output import print_json, print_table, say
 
-commands = typer.Typer(name="node", help="Add and list storage nodes.")
+commands = typer.Typer(name="node", help="Add, list, maintain, drain and remove storage nodes.")
+
+NodeName = Annotated[str, name_argument("node")]
+
+
+class Switch(enum.StrEnum):
+    ON = "on"
+    OFF = "off"
 
 
 @commands.command()
 def add(
-    name: Annotated[str, name_argument("node")],
+    name: NodeName,
     device: Annotated[
         list[str] | None, path_option("PATH", "A formatted device. Repeat it for each.")
     ] = None,
@@ -79,5 +91,41 @@ def list_nodes(as_json: Json = False) -> None:
         return
     print_table(
         ("name", "state", "rack", "addresses", "version"),
-        ((n.name, n.state, n.rack, ",".join(n.addresses), n.version) for n in nodes),
+        ((n.name, _state(n), n.rack, ",".join(n.addresses), n.version) for n in nodes),
     )
+
+
+@commands.command()
+def maintenance(
+    name: NodeName, switch: Annotated[Switch, typer.Argument(metavar="on|off")]
+) -> None:
+    """Stop new writes to a node, and hold off its repair while it is down."""
+    with connect() as cluster:
+        cluster.set_maintenance(name, switch == Switch.ON)
+    outcome = "in maintenance, and can be stopped" if switch == Switch.ON else "in service"
+    say(f"Node {name} is {outcome}.")
+
+
+@commands.command()
+def drain(
+    name: NodeName, cancel: retiring.Cancel = False, no_wait: retiring.NoWait = False
+) -> None:
+    """Move all of a node's data to the others."""
+    with connect() as cluster:
+        if name not in {node.name for node in cluster.nodes()}:
+            raise NotFound(f"there is no node '{name}'; see `nvstore node list`")
+        ids = [device.id for device in cluster.devices() if device.node == name]
+        retiring.drain(cluster, f"node {name}", ids, cancel, no_wait)
+
+
+@commands.command()
+def remove(
+    name: NodeName, lost: retiring.Lost = False, yes: Yes = False, as_json: Json = False
+) -> None:
+    """Forget a node and its devices. What they hold is rebuilt elsewhere at once."""
+    with connect() as cluster:
+        retiring.remove(f"node {name}", partial(cluster.remove_node, name), lost, yes, as_json)
+
+
+def _state(node: Node) -> str:
+    return node.state + ",maintenance" * node.maintenance

@@ -21,19 +21,21 @@ def last_complaint(output: str, status: int) -> str:
     return lines[-1].removeprefix("nvstored: ") if lines else f"nvstored ended with status {status}"
 
 
-def format_device(
-    path: Path, cluster_path: Path, size_bytes: int | None, force: bool = False
-) -> dict[str, Any]:
-    """Return the new device's `id`, `path` and `capacity_bytes`, or raise nvstored's refusal."""
-    arguments = command("format", path.absolute(), "--cluster", cluster_path, "--json")
-    if size_bytes is not None:
-        arguments += ["--size", str(size_bytes)]
-    if force:
-        arguments.append("--force")
+def run(*arguments: str | Path) -> str:
+    """Return what it prints, or raise its refusal."""
     done = subprocess.run(
-        arguments, stdin=subprocess.DEVNULL, capture_output=True, errors="surrogateescape"
+        command(*arguments), stdin=subprocess.DEVNULL, capture_output=True, errors="surrogateescape"
     )
     if done.returncode:
         raise Error(last_complaint(done.stderr, done.returncode))
-    device: dict[str, Any] = json.loads(done.stdout)
+    return done.stdout
+
+
+def format_device(
+    path: Path, cluster_path: Path, size_bytes: int | None, force: bool = False
+) -> dict[str, Any]:
+    """Return the new device's `id`, `path` and `capacity_bytes`."""
+    options = ["--force"] * force + ([] if size_bytes is None else ["--size", str(size_bytes)])
+    report = run("format", path.absolute(), "--cluster", cluster_path, "--json", *options)
+    device: dict[str, Any] = json.loads(report)
     return device

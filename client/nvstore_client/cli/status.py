@@ -41,3 +41,5 @@ def status(as_json: Json = False) -> None:
     )
     for problem in state.problems:
         say(f"problem  {problem}")
+    for note in state.notes:
+        say(f"note     {note}")

@@ -1,6 +1,6 @@
 """meta.toml."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from nvstore.base.address import META_PORT, Address
@@ -8,6 +8,25 @@ from nvstore.base.cluster_file import ClusterFile
 from nvstore.base.config import ConfigFile
 from nvstore.base.errors import InvalidArgument
 from nvstore.base.text import printable
+from nvstore.base.units import MIB, parse_duration, parse_size
+
+_EVERYWHERE = Address("0.0.0.0", META_PORT)
+_UPKEEP_KEYS = (
+    *("repair_after", "repair_rate", "scrub_every", "scrub_rate"),
+    *("backup_directory", "backup_every", "backup_hold"),
+)
+
+
+@dataclass(frozen=True, slots=True)
+class UpkeepConfig:
+    repair_after_s: float = 600.0
+    repair_bytes_per_s: int = 48 * MIB
+    """Into each device, while clients use the nodes concerned."""
+    scrub_every_s: float = 14 * 86400.0
+    scrub_bytes_per_s: int = 32 * MIB
+    backup_directory: Path | None = None
+    backup_every_s: float = 3600.0
+    backup_hold_s: float = 86400.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,24 +34,49 @@ class MetaConfig:
     cluster: ClusterFile
     listen: Address
     database: Path
+    upkeep: UpkeepConfig = field(default_factory=UpkeepConfig)
 
     @classmethod
     def load(cls, path: Path) -> "MetaConfig":
-        file = ConfigFile(path, ["cluster", "listen", "database"])
+        file = ConfigFile(path, ["cluster", "listen", "database", *_UPKEEP_KEYS])
 
         def database(text: str) -> Path:
             if "://" in text:
                 raise InvalidArgument("only SQLite is supported; give the path of its file")
-            found = file.beside(text)
-            if not found.parent.is_dir():
-                raise InvalidArgument(f"create the directory {printable(found.parent)} first")
-            return found
+            _require_directory(file.beside(text).parent)
+            return file.beside(text)
 
         return cls(
             ClusterFile.load(file.get("cluster", file.beside, None)),
             file.get("listen", lambda text: Address.parse(text, META_PORT), _EVERYWHERE),
             file.get("database", database),
+            _read_upkeep(file),
         )
 
 
-_EVERYWHERE = Address("0.0.0.0", META_PORT)
+def _read_upkeep(file: ConfigFile) -> UpkeepConfig:
+    usual = UpkeepConfig()
+    config = UpkeepConfig(
+        file.get("repair_after", parse_duration, usual.repair_after_s),
+        file.get("repair_rate", _parse_rate, usual.repair_bytes_per_s),
+        file.get("scrub_every", parse_duration, usual.scrub_every_s),
+        file.get("scrub_rate", _parse_rate, usual.scrub_bytes_per_s),
+        file.get("backup_directory", lambda text: _require_directory(file.beside(text)), None),
+        file.get("backup_every", parse_duration, usual.backup_every_s),
+        file.get("backup_hold", parse_duration, usual.backup_hold_s),
+    )
+    if config.backup_directory and not 1 <= config.backup_every_s < config.backup_hold_s:
+        raise file.error("backup_every", "give at least 1s, and less than backup_hold")
+    return config
+
+
+def _require_directory(path: Path) -> Path:
+    if not path.is_dir():
+        raise InvalidArgument(f"create the directory {printable(path)} first")
+    return path
+
+
+def _parse_rate(text: str) -> int:
+    if (bytes_per_s := parse_size(text.lower().removesuffix("/s"))) < MIB:
+        raise InvalidArgument("too slow; give at least 1 MiB a second, as '1M'")
+    return bytes_per_s

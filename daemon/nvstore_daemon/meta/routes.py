@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from nvstore.protocol import blocks, checkpoints, files, leases, locks, nodes, volumes
+from nvstore.protocol import blocks, checkpoints, files, leases, locks, nodes, operating, volumes
 from nvstore.protocol.packs import CreatePacked
 from nvstore.protocol.request import Request
 from nvstore_daemon.meta.ops import (
@@ -29,7 +29,7 @@ OPERATIONS: dict[type[Request[Any]], Operation] = {
     nodes.Heartbeat: heartbeats.heartbeat,
     nodes.AddNode: cluster.add_node,
     nodes.ListNodes: cluster.list_nodes,
-    nodes.GetStatus: cluster.get_status,
+    operating.Drain: cluster.drain,
     nodes.ReportDamage: cluster.report_damage,
     volumes.CreateVolume: volume_ops.create,
     volumes.ListVolumes: volume_ops.list_volumes,
@@ -43,6 +43,9 @@ OPERATIONS: dict[type[Request[Any]], Operation] = {
     volumes.DeleteSnapshot: snapshots.delete,
     volumes.RestoreSnapshot: snapshots.restore,
     blocks.Attach: block_ops.attach,
+    blocks.Detach: block_ops.detach,
+    blocks.Discard: block_ops.discard,
+    blocks.GetAllocation: block_ops.get_allocation,
     blocks.ListAttachments: block_ops.list_attachments,
     leases.OpenLease: lease_ops.open_lease,
     leases.CloseLease: lease_ops.close_lease,
@@ -80,5 +83,5 @@ OPERATIONS: dict[type[Request[Any]], Operation] = {
     checkpoints.PinCheckpoint: catalog.pin,
 }
 
-SLOW_READS = {nodes.GetStatus, checkpoints.ShowCheckpoint, files.Seek}
+SLOW_READS = {checkpoints.ShowCheckpoint, files.Seek}
 """Their cost grows with the data, so they always run on the database thread."""

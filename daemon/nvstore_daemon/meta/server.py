@@ -27,6 +27,8 @@ from nvstore_daemon.meta.db.sqlite import SqliteDatabase
 from nvstore_daemon.meta.db.transaction import Transaction
 from nvstore_daemon.meta.liveness import Liveness
 from nvstore_daemon.meta.lock_waits import LockWaits
+from nvstore_daemon.meta.observer import Observer
+from nvstore_daemon.meta.operating import Operating
 from nvstore_daemon.meta.ops import once, rounds
 from nvstore_daemon.meta.round_keeper import RoundKeeper, load_open_rounds
 from nvstore_daemon.meta.routes import OPERATIONS, SLOW_READS
@@ -49,7 +51,7 @@ async def serve(
         with contextlib.closing(listener):
             epoch = schema.take_over(db, endpoint.cluster.cluster_id)
             async with trio.open_nursery() as nursery:
-                meta = _MetaServer(db, epoch, endpoint, nursery)
+                meta = _MetaServer(config, db, epoch, endpoint, nursery)
                 await meta.start()
                 nursery.start_soon(Server(endpoint, meta.handlers()).serve, listener)
                 log.info("serving metadata on %s, epoch %d", listener.address, epoch)
@@ -57,7 +59,14 @@ async def serve(
 
 
 class _MetaServer:
-    def __init__(self, db: Database, epoch: int, endpoint: Endpoint, nursery: trio.Nursery) -> None:
+    def __init__(
+        self,
+        config: MetaConfig,
+        db: Database,
+        epoch: int,
+        endpoint: Endpoint,
+        nursery: trio.Nursery,
+    ) -> None:
         self._nursery = nursery
         self._clients = Clients()
         self._rounds = RoundKeeper(self._clients, endpoint.system, nursery)
@@ -66,6 +75,8 @@ class _MetaServer:
         self._upkeep = Upkeep()
         self._committer = Committer(db, epoch, endpoint.system, self, self._after_commit)
         self._rounds.committer = self._committer
+        observer = Observer(db, endpoint.system, self)
+        self._operating = Operating(config, endpoint, self._committer, observer, nursery)
 
     async def start(self) -> None:
         committer = self._committer
@@ -77,9 +88,11 @@ class _MetaServer:
         self._nursery.start_soon(self._rounds.run)
         self._nursery.start_soon(self._liveness.run, committer)
         self._nursery.start_soon(self._upkeep.run, committer)
+        self._nursery.start_soon(self._operating.run)
 
     def handlers(self) -> dict[type[Request[Any]], Handler]:
         return {kind: partial(self._perform, op) for kind, op in OPERATIONS.items()} | {
+            **self._operating.handlers(),
             Heartbeat: self._heartbeat,
             Renew: self._renew,
             Join: self._join,
@@ -101,6 +114,9 @@ class _MetaServer:
     def misses_a_member(self, volume: int, round_id: int) -> bool:
         return self._rounds.misses_a_member(volume, round_id)
 
+    def upkeep_keys(self) -> tuple[LeaseId, int]:
+        return self._operating.crew.open_keys
+
     async def _perform(self, operation: once.Operation, call: Call, request: Request[Any]) -> Any:
         if call.origin.lease:
             self._clients.heard(call.origin.lease, call.peer).refuse_if_given_up(call.origin)
@@ -114,6 +130,7 @@ class _MetaServer:
 
     async def _heartbeat(self, call: Call, request: Heartbeat) -> object:
         self._liveness.heard(request)
+        self._operating.crew.heard(request)
         return await self._perform(OPERATIONS[Heartbeat], call, request)
 
     async def _renew(self, call: Call, request: Renew) -> Renewed:

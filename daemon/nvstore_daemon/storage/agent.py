@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import trio
 
@@ -11,7 +11,7 @@ from nvstore.base.errors import DeviceFailed, Error
 from nvstore.base.version import VERSION
 from nvstore.protocol.extents import Key
 from nvstore.protocol.limits import HEARTBEAT_INTERVAL_S, MAX_HEARTBEAT_KEYS
-from nvstore.protocol.nodes import DeviceOrders, DeviceReport, Heartbeat
+from nvstore.protocol.nodes import DeviceOrders, DeviceReport, Drive, Heartbeat
 from nvstore.rpc.client import Channel, Endpoint
 from nvstore_daemon.storage.config import WILDCARD_HOSTS, StorageConfig
 from nvstore_daemon.storage.devices import Devices
@@ -62,21 +62,23 @@ class _Ledger:
 
 class Agent:
     def __init__(
-        self, config: StorageConfig, endpoint: Endpoint, devices: Devices, port: int
+        self, config: StorageConfig, endpoint: Endpoint, devices: Devices, meta: Channel, port: int
     ) -> None:
         self._config = config
         self._endpoint = endpoint
+        self._devices = devices
+        self._meta = meta
         self._port = port
         self._refused = tuple(devices.refused.values())
         stores = devices.stores.values()
         self._ledgers = [_Ledger(store, MAX_HEARTBEAT_KEYS // len(stores)) for store in stores]
         self._hurry = trio.Event()
         self._state = ""
+        self._reported_requests = 0
 
     async def run(self) -> None:
         """Run until cancelled, through any outage of the metadata server."""
         async with trio.open_nursery() as nursery:
-            channel = Channel(self._endpoint, self._endpoint.cluster.meta, nursery)
             retry_s = _SHORTEST_INTERVAL_S
             inventory_at = trio.current_time() + INVENTORY_INTERVAL_S
             while True:
@@ -86,7 +88,7 @@ class Agent:
                 self._hurry = trio.Event()
                 due_at = trio.current_time() + HEARTBEAT_INTERVAL_S
                 try:
-                    await self._beat(channel, nursery)
+                    await self._beat(nursery)
                 except Error as error:
                     self._announce(logging.WARNING, f"heartbeats are failing: {error}")
                     await trio.sleep(retry_s)
@@ -98,16 +100,17 @@ class Agent:
                     with trio.move_on_at(due_at):
                         await self._hurry.wait()
 
-    async def _beat(self, channel: Channel, nursery: trio.Nursery) -> None:
-        addresses = await self._addresses(channel)
+    async def _beat(self, nursery: trio.Nursery) -> None:
+        addresses = await self._addresses()
         reports, room = [], MAX_HEARTBEAT_KEYS
         for ledger in self._ledgers:
             reports.append(ledger.report(room))
             room -= len(reports[-1].deleted)
         node, rack = self._config.node, self._config.rack
-        reply = await channel.call(
-            Heartbeat(node, rack, addresses, VERSION, (*reports, *self._refused))
-        )
+        described = tuple(map(self._with_drive, (*reports, *self._refused)))
+        busy = self._reported_requests != self._devices.client_requests
+        self._reported_requests = self._devices.client_requests
+        reply = await self._meta.call(Heartbeat(node, rack, addresses, VERSION, described, busy))
         by_device = {orders.id: orders for orders in reply.devices}
         for ledger, report in zip(self._ledgers, reports, strict=True):
             orders = by_device.get(report.id, DeviceOrders(report.id, witness=0))
@@ -119,6 +122,14 @@ class Agent:
                 ledger.obeying = True
                 nursery.start_soon(self._obey, ledger, orders)
 
+    def _with_drive(self, report: DeviceReport) -> DeviceReport:
+        store = self._devices.stores.get(report.id)
+        errors = (store.read_errors, int(bool(store.problem))) if store else (0, 0)
+        model, serial = self._devices.drives.get(report.path, ("", ""))
+        return replace(
+            report, drive=Drive(self._endpoint.system.host_name(), model, serial, *errors)
+        )
+
     async def _obey(self, ledger: _Ledger, orders: DeviceOrders) -> None:
         with contextlib.suppress(DeviceFailed):
             await ledger.store.delete(orders.delete, orders.witness)
@@ -127,19 +138,18 @@ class Agent:
                 self._hurry.set()
         ledger.obeying = False
 
-    async def _addresses(self, channel: Channel) -> tuple[str, ...]:
+    async def _addresses(self) -> tuple[str, ...]:
         if advertised := self._config.advertise:
             return tuple(str(Address(each.host, each.port or self._port)) for each in advertised)
         host = self._config.listen.host
         if host in WILDCARD_HOSTS:
-            host = await channel.local_host()
+            host = await self._meta.local_host()
         return (str(Address(host, self._port)),)
 
     def _begin_inventory(self) -> None:
         for ledger in self._ledgers:
             ledger.asked.clear()
-            ledger.store.unconfirmed.clear()
-            ledger.store.unconfirmed.extend(ledger.store.keys)
+            ledger.store.begin_inventory()
 
     def _announce(self, level: int, state: str) -> None:
         if state != self._state:

@@ -28,6 +28,9 @@ _SEAL_AFTER_S = 1.0
 class Devices:
     stores: dict[DeviceId, Store] = field(default_factory=dict)
     refused: dict[DeviceId, DeviceReport] = field(default_factory=dict)
+    drives: dict[str, tuple[str, str]] = field(default_factory=dict)
+    """The model and serial number of each disk, by its name."""
+    client_requests: int = 0
 
     def require(self, device: DeviceId) -> Store:
         if (store := self.stores.get(device)) is not None:

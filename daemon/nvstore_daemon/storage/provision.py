@@ -5,6 +5,7 @@ import fcntl
 import os
 import shutil
 import signal
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,11 +15,11 @@ from nvstore.base.errors import DeviceFailed, DeviceInUse, Error, InvalidArgumen
 from nvstore.base.system import System
 from nvstore.base.text import printable
 from nvstore.base.units import MIB, format_size
-from nvstore.protocol.extents import DeviceId
+from nvstore.protocol.extents import DeviceId, format_device_id
 from nvstore_daemon.storage import signatures
 from nvstore_daemon.storage.disk import DirectDisk
-from nvstore_daemon.storage.format.superblock import Unusable
-from nvstore_daemon.storage.index import read_superblock
+from nvstore_daemon.storage.format.superblock import MAGIC, Unusable, choose_superblock
+from nvstore_daemon.storage.index import read_slots, read_superblock
 from nvstore_daemon.storage.recovery import initialize
 from nvstore_daemon.storage.store import capacity_bytes
 
@@ -58,6 +59,25 @@ def format_device(
     except OSError as error:
         raise Error(f"cannot format {printable(path)}: {error.strerror}", error.errno) from None
     return Formatted(superblock.device, path, capacity_bytes(superblock))
+
+
+def wipe_device(path: Path, cluster_id: bytes, in_service: Collection[int], force: bool) -> None:
+    """Erase the superblocks, so that nothing takes `path` for a device any more."""
+    with contextlib.closing(DirectDisk(path)) as disk:
+        slots = read_slots(disk)
+        if not any(raw.startswith(MAGIC) for raw in slots):
+            raise InvalidArgument(f"{disk.name} is not an nvstore device, so it is left as it is")
+        if not force:
+            try:
+                device = choose_superblock(slots, cluster_id)[0].device
+            except Unusable as error:
+                raise DeviceInUse(f"{disk.name}: {error}; or pass --force to wipe it") from None
+            if device in in_service:
+                raise DeviceInUse(
+                    f"{disk.name} is device {format_device_id(device)}, which the cluster still"
+                    " counts on; run `nvstore device remove` first"
+                )
+        signatures.erase_signatures(disk, path)
 
 
 def check_device(path: Path, cluster_id: bytes) -> None:

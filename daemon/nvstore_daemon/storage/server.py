@@ -11,6 +11,7 @@ import trio
 from nvstore.base.address import Address
 from nvstore.base.checksum import BLOCK_BYTES, CHECKSUM_BYTES
 from nvstore.base.errors import CopyMissing, Corrupt, DeviceFailed, Error, InvalidArgument
+from nvstore.base.text import printable
 from nvstore.protocol.extents import (
     KEY_BYTES,
     BlockRange,
@@ -22,13 +23,17 @@ from nvstore.protocol.extents import (
     Put,
 )
 from nvstore.protocol.request import Done, Request
-from nvstore.rpc.client import Endpoint
+from nvstore.protocol.upkeep import Check, ListCopies, Rebuild, Repack
+from nvstore.rpc.client import Channel, Endpoint
 from nvstore.rpc.server import Call, Handler, Server
+from nvstore_daemon.storage import drives
 from nvstore_daemon.storage.agent import Agent
 from nvstore_daemon.storage.config import StorageConfig
 from nvstore_daemon.storage.devices import Devices, keep_sealed, open_devices
 from nvstore_daemon.storage.disk import DirectDisk, Disk
 from nvstore_daemon.storage.format.records import MAX_COPY_BLOCKS, MAX_TAG
+from nvstore_daemon.storage.inspection import Inspector
+from nvstore_daemon.storage.rebuilding import Rebuilder
 from nvstore_daemon.storage.store import Store
 
 log = logging.getLogger(__name__)
@@ -64,17 +69,23 @@ async def serve_disks(
 ) -> None:
     """Serve `disks` in place of the configured devices. Report the bound address once serving."""
     devices = await open_devices(disks, endpoint.cluster.cluster_id, endpoint.system)
-    handlers: dict[type[Request[Any]], Handler] = {
-        Put: partial(_put, devices),
-        Get: partial(_get, devices),
-        GetMany: partial(_get_many, devices),
-    }
-    server = Server(endpoint, handlers, config.buffer_bytes)
+    devices.drives = {printable(path): drives.identify(path) for path in config.devices}
     listener = await endpoint.network.listen(config.listen)
     with contextlib.closing(listener):
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(server.serve, listener)
-            nursery.start_soon(Agent(config, endpoint, devices, listener.address.port).run)
+            meta = Channel(endpoint, endpoint.cluster.meta, nursery)
+            rebuilder, inspector = Rebuilder(endpoint, devices, meta, nursery), Inspector(devices)
+            handlers: dict[type[Request[Any]], Handler] = {
+                Put: partial(_put, devices),
+                Get: partial(_get, devices),
+                GetMany: partial(_get_many, devices),
+                Rebuild: rebuilder.rebuild,
+                Repack: rebuilder.repack,
+                Check: inspector.check,
+                ListCopies: inspector.list_copies,
+            }
+            nursery.start_soon(Server(endpoint, handlers, config.buffer_bytes).serve, listener)
+            nursery.start_soon(Agent(config, endpoint, devices, meta, listener.address.port).run)
             for store in devices.stores.values():
                 nursery.start_soon(keep_sealed, store)
             log.info("node %s listens on %s", config.node, listener.address)
@@ -89,12 +100,14 @@ async def _put(devices: Devices, call: Call, request: Put) -> Done:
         raise InvalidArgument(f"a shard and an encoding are numbers from 0 to {MAX_TAG}")
     if excess_bytes or not size_blocks or len(request.checksums) != size_blocks * CHECKSUM_BYTES:
         raise InvalidArgument("a copy is one or more whole blocks, with a checksum for each")
+    devices.client_requests += not request.upkeep
     await devices.require(request.device).put(request, call.payload)
     return Done()
 
 
 async def _get(devices: Devices, call: Call, request: Get) -> Blocks:
     _check_range(request)
+    devices.client_requests += not request.upkeep
     store = devices.require(request.device)
     buffer = await call.borrow(request.block_count * BLOCK_BYTES)
     checksums = await store.get(request.key, request.first_block, buffer)
@@ -109,6 +122,7 @@ async def _get_many(devices: Devices, call: Call, request: GetMany) -> ManyBlock
     if not 0 < total_blocks <= MAX_COPY_BLOCKS:
         raise InvalidArgument(f"a batch reads from 1 to {MAX_COPY_BLOCKS} blocks")
     store = devices.require(request.device)
+    devices.client_requests += not request.upkeep
     rest = await call.borrow(total_blocks * BLOCK_BYTES)
     call.reply_payload, wanted = [rest], []
     for asked in request.ranges:

@@ -64,6 +64,7 @@ class _Group:
 
     change: Change = field(default_factory=Change)
     pieces: list[copies.Piece] = field(default_factory=list)
+    renews_index: bool = False
     has_leader: bool = False
     finished: trio.Event = field(default_factory=trio.Event)
 
@@ -85,6 +86,7 @@ class Store:
         self.name = disk.name
         self.capacity_bytes = capacity_bytes(index.superblock)
         self.problem = ""
+        self.read_errors = 0
         self.unconfirmed: deque[Key] = deque(index.entries)
         """Keys to report to the metadata server. Each new copy joins the end."""
         self._disk, self._system, self._index, self._allocator = disk, system, index, allocator
@@ -112,7 +114,15 @@ class Store:
     def used_bytes(self) -> int:
         return (len(self._index.superblock.data_blocks) - self._allocator.free_blocks) * BLOCK_BYTES
 
-    async def put(self, request: Put, data: memoryview, *, for_upkeep: bool = False) -> None:
+    def describe(self, key: Key) -> StoredCopy | None:
+        self._require_health()
+        entry = self._index.entries.get(key)
+        return records.unpack_entry(entry) if entry else None
+
+    def begin_inventory(self) -> None:
+        self.unconfirmed = deque(self._index.entries)
+
+    async def put(self, request: Put, data: memoryview) -> None:
         """Return once the copy is durable. `data` is whole blocks, aligned in memory."""
         while (earlier := self._storing.get(request.key)) is not None:
             await earlier.wait()
@@ -126,7 +136,7 @@ class Store:
                 raise AlreadyExists(f"key {request.key.hex()} on {self.name} holds other data")
             return
         needed = size_blocks + copy.checksum_blocks
-        if needed > self._allocator.free_blocks - (0 if for_upkeep else self._headroom_blocks):
+        if needed > self._allocator.free_blocks - (0 if request.upkeep else self._headroom_blocks):
             raise NoSpace(f"device {self.name} is full; delete data or add a device")
         self._storing[request.key] = trio.Event()
         try:
@@ -140,8 +150,13 @@ class Store:
         """Fill `into`, and return the stored checksums of those blocks for the reader to check."""
         return (await self.get_many([(key, first_block, into)]))[0]
 
-    async def get_many(self, wanted: Sequence[tuple[Key, int, memoryview]]) -> list[bytes]:
-        """Like `get` for each, with neighbours read together. One failure fails them all."""
+    async def get_many(
+        self, wanted: Sequence[tuple[Key, int, memoryview]], cached: bool = True
+    ) -> list[bytes]:
+        """Like `get` for each, with neighbours read together. One failure fails them all.
+
+        Unless `cached`, checksums come from the device too.
+        """
         self._require_health()
         entries, reads = [], []
         for key, first_block, into in wanted:
@@ -150,18 +165,22 @@ class Store:
             copy = records.unpack_entry(entry)
             if first_block + len(into) // BLOCK_BYTES > copy.size_blocks:
                 raise InvalidArgument(f"a read goes past the {copy.size_blocks} blocks of its copy")
-            known = self._checksums.get(entry) if copy.checksum_blocks else copy.summary
+            known = self._checksums.get(entry) if cached else None
+            known = known if copy.checksum_blocks else copy.summary
             entries.append(entry)
             reads.append(copies.Read(copy, first_block, into, known))
         self._readers.update(entries)
         try:
             brief = len(reads) == 1 and len(reads[0].into) <= _BRIEF_BYTES
             found = await self._run(self._reads, brief, copies.read_blocks, self._disk, reads)
+        except Corrupt:
+            self.read_errors += 1
+            raise
         finally:
             for entry in entries:
                 self._leave(entry)
         for entry, read, checksums in zip(entries, reads, found, strict=True):
-            if read.copy.checksum_blocks:
+            if cached and read.copy.checksum_blocks:
                 self._cache(entry, checksums)
         return [
             checksums[first * CHECKSUM_BYTES : (first + len(into) // BLOCK_BYTES) * CHECKSUM_BYTES]
@@ -177,6 +196,12 @@ class Store:
             change.released.update(held)
             change.witness = max(change.witness, witness)
             await self._commit()
+
+    async def renew_index(self) -> None:
+        """The log is read only at a start, so this is what mends damage to it in time."""
+        self._require_health()
+        self._group.renews_index = True
+        await self._commit()
 
     async def seal(self, idle_s: float = 0) -> None:
         """Append an empty batch, so that later damage to the last one cannot pass for a crash."""
@@ -230,12 +255,13 @@ class Store:
         change = group.change
         small = sum(len(piece.buffer) for piece in group.pieces) <= _BRIEF_BYTES
         all_grouped = len(group.pieces) >= len(change.stored)
-        return small and all_grouped and not change.released and not self._index.nearly_full
+        compacts = group.renews_index or self._index.nearly_full
+        return small and all_grouped and not change.released and not compacts
 
     def _write_group(self, group: _Group) -> None:
         # No flush between data and records: recovery verifies the last batch's copies.
         copies.write_pieces(self._disk, group.pieces)
-        self._index.write(group.change)
+        (self._index.compact if group.renews_index else self._index.write)(group.change)
 
     def _apply(self, change: Change) -> None:
         for entry in self._index.apply(change):

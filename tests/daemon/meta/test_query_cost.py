@@ -80,7 +80,7 @@ async def fill(sim, directory, count):
         f"entries SELECT 1, {directory}, {key}, 1, {LIVE}, i",
         f"slices SELECT 1, i, 0, 1, {LIVE}, 1, {key}, 0",
         f"checkpoints SELECT {row}, 'published', {directory}, {key}, '', 1, i, i, 1, 0",
-        f"extents SELECT {key}, 1, x'', 1, 0, 1, 0",
+        f"extents SELECT {key}, 1, x'', 1, 0, 1, 0, 0",
         f"copies SELECT {key}, {key}, (SELECT min(id) FROM devices), 0, 0, 0",
         f"rounds SELECT 1, i, 999, {key}, '', x'', 0, 'published', '', x'', 1, 1, 0, 0, {LIVE}",
         "ranks SELECT 1, i, 0, 0, 1, '', 'voted', 0, 0, 0",

@@ -1,5 +1,6 @@
 """Stores on simulated disks, and copies whose contents follow from their numbers."""
 
+import dataclasses
 import itertools
 import socket
 from contextlib import contextmanager
@@ -70,9 +71,10 @@ def put_request(device, number, data):
     return Put(device, key(number), extent, 3, block_checksums([data], extent, 3))
 
 
-async def put(store, number, size_blocks=1, **options):
+async def put(store, number, size_blocks=1, for_upkeep=False):
     data = content(number, size_blocks)
-    await store.put(put_request(store.id, number, data), memoryview(data), **options)
+    request = dataclasses.replace(put_request(store.id, number, data), upkeep=for_upkeep)
+    await store.put(request, memoryview(data))
 
 
 async def get(store, number, size_blocks=1, first_block=0):

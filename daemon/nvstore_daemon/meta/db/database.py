@@ -1,6 +1,7 @@
 """What the server needs of a database. Statements use `?` and the SQL that engines share."""
 
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any, Protocol
 
 Row = tuple[Any, ...]
@@ -36,6 +37,12 @@ class Database(Protocol):
 
     def all(self, sql: str, *parameters: object) -> list[Row]: ...
 
+    def open_reader(self) -> "Database":
+        """Connect again, to read for as long as it takes without holding up the writer."""
+
+    def copy_to(self, path: Path) -> None:
+        """Write one consistent state as an SQLite file."""
+
     def close(self) -> None: ...
 
 
@@ -54,10 +61,12 @@ def marks(count: int) -> str:
     return ", ".join("?" * count)
 
 
-def all_in(db: Database, sql: str, items: Sequence[object], *parameters: object) -> list[Row]:
+def all_in(
+    db: Database, sql: str, items: Sequence[object], *parameters: object, at_once: int = 512
+) -> list[Row]:
     """Run a query that ends in `IN`, for any number of items."""
     rows: list[Row] = []
-    for start in range(0, len(items), 512):
-        chunk = items[start : start + 512]
+    for start in range(0, len(items), at_once):
+        chunk = items[start : start + at_once]
         rows += db.all(f"{sql} ({marks(len(chunk))})", *parameters, *chunk)
     return rows

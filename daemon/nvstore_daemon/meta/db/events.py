@@ -60,3 +60,25 @@ class Presence(Protocol):
         """Whether a client may have opened this from its cache, and not yet said so."""
 
     def misses_a_member(self, volume: int, round_id: int) -> bool: ...
+
+    def upkeep_keys(self) -> tuple[LeaseId, int]:
+        """The id in the keys of this server's upkeep, and the lowest serial that it may commit."""
+
+
+class Nobody:
+    """The presence of a database that no server is using."""
+
+    def is_connected(self, lease: LeaseId) -> bool:
+        return False
+
+    def has_hung_up(self, lease: LeaseId) -> bool:
+        return False
+
+    def may_have_open(self, volume: int, inode: int) -> bool:
+        return False
+
+    def misses_a_member(self, volume: int, round_id: int) -> bool:
+        return False
+
+    def upkeep_keys(self) -> tuple[LeaseId, int]:
+        return LeaseId(0), 0

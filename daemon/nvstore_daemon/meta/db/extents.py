@@ -1,9 +1,28 @@
 """Extents and their copies."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
-from nvstore.protocol.extents import Copy, Extent, ExtentId
+from nvstore.protocol.extents import Copy, Extent, ExtentId, Key
+from nvstore.protocol.layout import Layout
+from nvstore_daemon.meta.db import backups
 from nvstore_daemon.meta.db.database import Database, all_in
+from nvstore_daemon.meta.db.transaction import Transaction
+
+COPY_BYTES = "((extents.size_bytes + data_shards - 1) / data_shards + 4095) / 4096 * 4096"
+"""Of each copy of a row of `extents`."""
+
+
+@dataclass(frozen=True, slots=True)
+class Stored:
+    """An extent, with what only the server knows of it."""
+
+    extent: Extent
+    width: int
+    """How many copies or shards it should have."""
+    damaged: frozenset[Key]
+    short: bool
+    """It has too few copies, or they are too close together."""
 
 
 def load(db: Database, ids: Iterable[ExtentId]) -> dict[ExtentId, Extent]:
@@ -20,31 +39,74 @@ def load(db: Database, ids: Iterable[ExtentId]) -> dict[ExtentId, Extent]:
     return {id: Extent(id, row[1], tuple(copies[id]), *row[2:5]) for id, row in firsts.items()}
 
 
-def insert(db: Database, extent: Extent, wanted_copies: int) -> bool:
+def load_stored(db: Database, ids: Iterable[ExtentId]) -> list[Stored]:
+    found = load(db, ids)
+    query = "SELECT id, wanted_copies, short FROM extents WHERE id IN"
+    flagged = "SELECT key FROM copies WHERE damaged = 1 AND extent IN"
+    damaged = frozenset(key for (key,) in all_in(db, flagged, list(found)))
+    return [
+        Stored(found[id], width, damaged.intersection(c.key for c in found[id].copies), bool(short))
+        for id, width, short in all_in(db, query, list(found))
+    ]
+
+
+def insert(tx: Transaction, extent: Extent, layout: Layout, crowded: bool) -> bool:
     """Return False if an earlier commit recorded the extent."""
-    if not db.run(
-        "INSERT INTO extents VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING",
+    width = layout.width if extent.parity_shards else layout.copies
+    if not tx.db.run(
+        "INSERT INTO extents VALUES (?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING",
         extent.id,
         extent.size_bytes,
         extent.digest,
         extent.data_shards,
         extent.parity_shards,
-        wanted_copies,
-        int(len(extent.copies) < wanted_copies),
+        width,
+        int(crowded or len(extent.copies) < width),
+        tx.stamp,
     ):
         return False
-    db.run_many(
-        "INSERT INTO copies VALUES (?, ?, ?, ?, ?, 0)",
-        [(extent.id, copy.key, copy.device, copy.shard, copy.encoding) for copy in extent.copies],
-    )
+    add_copies(tx, extent.id, extent.copies)
+    if layout.parity_shards and not extent.parity_shards:
+        tx.db.run("INSERT INTO repacks VALUES (?, ?, 0)", extent.id, tx.now_ns)
     return True
 
 
-def condemn(db: Database, ids: list[ExtentId], now_ns: int) -> None:
-    rows = [(extent,) for extent in ids]
-    db.run_many(
-        "INSERT INTO condemned SELECT device, key, ? FROM copies WHERE extent = ?",
-        [(now_ns, extent) for extent in ids],
+def add_copies(tx: Transaction, extent: ExtentId, copies: Sequence[Copy]) -> None:
+    tx.db.run_many(
+        "INSERT INTO copies VALUES (?, ?, ?, ?, ?, 0)",
+        [(extent, copy.key, copy.device, copy.shard, copy.encoding) for copy in copies],
     )
-    db.run_many("DELETE FROM copies WHERE extent = ?", rows)
-    db.run_many("DELETE FROM extents WHERE id = ?", rows)
+
+
+def mark_damaged(tx: Transaction, keys: Iterable[Key]) -> None:
+    for key in keys:
+        for (device,) in tx.db.all(
+            "UPDATE copies SET damaged = 1 WHERE device IN (SELECT id FROM devices)"
+            " AND key = ? AND damaged = 0 RETURNING device",
+            key,
+        ):
+            tx.db.run("UPDATE devices SET damaged_copies = damaged_copies + 1 WHERE id = ?", device)
+
+
+def condemn(tx: Transaction, ids: list[ExtentId]) -> None:
+    rows = [(extent,) for extent in ids]
+    _condemn_copies(tx, "extent = ?", rows)
+    tx.db.run_many("DELETE FROM extents WHERE id = ?", rows)
+    tx.db.run_many("DELETE FROM repacks WHERE extent = ?", rows)
+
+
+def condemn_copy(tx: Transaction, extent: ExtentId, key: Key) -> None:
+    _condemn_copies(tx, "extent = ? AND key = ?", [(extent, key)])
+
+
+def _condemn_copies(tx: Transaction, where: str, rows: Sequence[tuple[bytes, ...]]) -> None:
+    if not rows:
+        return
+    backup, last_stamp = backups.newest(tx)
+    tx.db.run_many(
+        f"INSERT INTO condemned SELECT device, key, {COPY_BYTES},"
+        f" CASE WHEN stamp <= ? THEN ? ELSE 0 END FROM copies JOIN extents ON id = extent"
+        f" WHERE {where}",
+        [(last_stamp, backup, *row) for row in rows],
+    )
+    tx.db.run_many(f"DELETE FROM copies WHERE {where}", rows)

@@ -32,9 +32,9 @@ LEASES = Table("leases", Lease, ("id",))
 class Reservations:
     """Tells which keys a commit may still name. One that it refuses is refused for ever."""
 
-    def __init__(self, db: Database) -> None:
+    def __init__(self, db: Database, upkeep_keys: tuple[LeaseId, int]) -> None:
         self._db = db
-        self._closed_below: dict[LeaseId, int | None] = {}
+        self._closed_below: dict[LeaseId, int | None] = dict([upkeep_keys])
 
     def is_open(self, key: bytes) -> bool:
         lease, serial = split_key(key)

@@ -22,12 +22,15 @@ CREATE TABLE cluster (
 
 CREATE TABLE nodes (
     name TEXT PRIMARY KEY, rack TEXT NOT NULL, addresses TEXT NOT NULL, state TEXT NOT NULL,
-    version TEXT NOT NULL) {{clustered}};
+    version TEXT NOT NULL, maintenance BIGINT NOT NULL) {{clustered}};
 
 CREATE TABLE devices (
     id BIGINT PRIMARY KEY, node TEXT NOT NULL, addresses TEXT NOT NULL, path {{bytes}} NOT NULL,
     state TEXT NOT NULL, capacity_bytes BIGINT NOT NULL, used_bytes BIGINT NOT NULL,
-    problem TEXT NOT NULL, witness BIGINT NOT NULL) {{clustered}};
+    problem TEXT NOT NULL, witness BIGINT NOT NULL, mode TEXT NOT NULL,
+    down_since_ns BIGINT NOT NULL, host TEXT NOT NULL, model TEXT NOT NULL, serial TEXT NOT NULL,
+    read_errors BIGINT NOT NULL, write_errors BIGINT NOT NULL, damaged_copies BIGINT NOT NULL,
+    scrub_after {{bytes}} NOT NULL, scrubbed_ns BIGINT NOT NULL) {{clustered}};
 
 CREATE TABLE volumes (
     id BIGINT PRIMARY KEY, name TEXT NOT NULL, state TEXT NOT NULL, copies BIGINT NOT NULL,
@@ -68,7 +71,7 @@ CREATE TABLE slices (
     volume BIGINT NOT NULL, inode BIGINT NOT NULL, start BIGINT NOT NULL, {_GENERATIONS},
     length BIGINT NOT NULL, extent {{bytes}} NOT NULL, extent_offset BIGINT NOT NULL,
     PRIMARY KEY (volume, inode, start, died)) {{clustered}};
-CREATE INDEX slices_by_extent ON slices (extent);
+CREATE INDEX slices_by_extent ON slices (extent, extent_offset, length);
 CREATE INDEX slices_dead ON slices (volume, died, inode, start) WHERE died < {LIVE};
 
 CREATE TABLE xattrs (
@@ -95,7 +98,7 @@ CREATE INDEX checkpoints_dead ON checkpoints (volume, died, inode) WHERE died < 
 CREATE TABLE extents (
     id {{bytes}} PRIMARY KEY, size_bytes BIGINT NOT NULL, digest {{bytes}} NOT NULL,
     data_shards BIGINT NOT NULL, parity_shards BIGINT NOT NULL, wanted_copies BIGINT NOT NULL,
-    short BIGINT NOT NULL) {{clustered}};
+    short BIGINT NOT NULL, stamp BIGINT NOT NULL) {{clustered}};
 CREATE INDEX extents_short ON extents (id) WHERE short = 1;
 
 CREATE TABLE copies (
@@ -108,8 +111,20 @@ CREATE INDEX copies_damaged ON copies (extent) WHERE damaged = 1;
 CREATE TABLE released (extent {{bytes}} PRIMARY KEY) {{clustered}};
 
 CREATE TABLE condemned (
-    device BIGINT NOT NULL, key {{bytes}} NOT NULL, since_ns BIGINT NOT NULL,
-    PRIMARY KEY (device, key)) {{clustered}};
+    device BIGINT NOT NULL, key {{bytes}} NOT NULL, size_bytes BIGINT NOT NULL,
+    backup BIGINT NOT NULL, PRIMARY KEY (device, key)) {{clustered}};
+CREATE INDEX condemned_by_backup ON condemned (device, backup, size_bytes);
+
+CREATE TABLE backups (
+    id BIGINT PRIMARY KEY, last_stamp BIGINT NOT NULL, held_until_ns BIGINT NOT NULL) {{clustered}};
+
+CREATE TABLE repacks (
+    extent {{bytes}} PRIMARY KEY, since_ns BIGINT NOT NULL, thinned BIGINT NOT NULL) {{clustered}};
+CREATE INDEX repacks_thinned ON repacks (extent) WHERE thinned = 1;
+
+CREATE TABLE fragments (
+    volume BIGINT NOT NULL, inode BIGINT NOT NULL, start BIGINT NOT NULL, added BIGINT NOT NULL,
+    touched_ns BIGINT NOT NULL, PRIMARY KEY (volume, inode, start)) {{clustered}};
 
 CREATE TABLE leases (
     id BIGINT PRIMARY KEY, volume BIGINT NOT NULL, snapshot BIGINT NOT NULL,

@@ -1,5 +1,6 @@
 """The database as one SQLite file."""
 
+import contextlib
 import fcntl
 import os
 import sqlite3
@@ -7,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from nvstore.base.config import sync_directory
-from nvstore.base.errors import BadConfig, Busy
+from nvstore.base.errors import BadConfig, Busy, Error
 from nvstore.base.text import printable
 from nvstore_daemon.meta.db.database import DatabaseFailed, Row
 
@@ -25,19 +26,26 @@ class SqliteDatabase:
 
     embedded = True
 
-    def __init__(self, path: Path) -> None:
-        self._lock = _claim(path)
-        try:
-            self._connection = sqlite3.connect(
-                path, isolation_level=None, check_same_thread=False, cached_statements=1024
-            )
-            for pragma in _PRAGMAS:
-                self._connection.execute(f"PRAGMA {pragma}")
-        except sqlite3.Error as error:
-            os.close(self._lock)
-            raise BadConfig(f"cannot use {printable(path)} as the database: {error}") from None
-        self._cursor = self._connection.cursor()
-        sync_directory(path.parent)
+    def __init__(self, path: Path, reader: bool = False) -> None:
+        self._path = path
+        with contextlib.ExitStack() as held:
+            if not reader:
+                held.callback(os.close, claim(path))
+            try:
+                if not reader and not path.exists():
+                    path.touch(0o600)
+                self._connection = sqlite3.connect(
+                    path, isolation_level=None, check_same_thread=False, cached_statements=1024
+                )
+                held.callback(self._connection.close)
+                for pragma in ("query_only = ON",) if reader else _PRAGMAS:
+                    self._connection.execute(f"PRAGMA {pragma}")
+            except (sqlite3.Error, OSError) as error:
+                raise BadConfig(f"cannot use {printable(path)} as the database: {error}") from None
+            self._cursor = self._connection.cursor()
+            if not reader:
+                sync_directory(path.parent)
+            self._held = held.pop_all()
 
     def begin(self, write: bool) -> None:
         self.run("BEGIN IMMEDIATE" if write else "BEGIN")
@@ -77,16 +85,25 @@ class SqliteDatabase:
         except sqlite3.OperationalError as error:
             raise DatabaseFailed(str(error)) from error
 
+    def open_reader(self) -> "SqliteDatabase":
+        return SqliteDatabase(self._path, reader=True)
+
+    def copy_to(self, path: Path) -> None:
+        try:
+            with contextlib.closing(sqlite3.connect(path)) as copy:
+                copy.execute("PRAGMA journal_mode = OFF")
+                self._connection.backup(copy)
+                copy.execute("PRAGMA journal_mode = DELETE")
+        except sqlite3.Error as error:
+            raise Error(f"cannot write {printable(path)}: {error}") from None
+
     def close(self) -> None:
-        self._connection.close()
-        os.close(self._lock)
+        self._held.close()
 
 
-def _claim(path: Path) -> int:
-    """Create the file privately, and refuse a second server."""
+def claim(path: Path) -> int:
+    """Return a descriptor that keeps any other server, or a restore, from the database."""
     try:
-        if not path.exists():
-            path.touch(0o600)
         # On a file of its own: closing any descriptor of the database drops SQLite's locks.
         lock = os.open(f"{path.resolve()}-lock", os.O_RDWR | os.O_CREAT, 0o600)
     except OSError as error:
@@ -95,5 +112,5 @@ def _claim(path: Path) -> int:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
         os.close(lock)
-        raise Busy(f"another metadata server is using {printable(path)}; stop it first") from None
+        raise Busy(f"a metadata server is using {printable(path)}; stop it first") from None
     return lock

@@ -1,15 +1,22 @@
 """The checks that extents pass, in the transaction that first points at them."""
 
+from collections import Counter
+from collections.abc import Sequence
+
 from nvstore.base.errors import InvalidArgument, Misplaced
-from nvstore.protocol.extents import KEY_BYTES, Extent, split_key
-from nvstore.protocol.layout import MAX_COPIES
+from nvstore.extents import placement
+from nvstore.protocol.extents import DIGEST_BYTES, KEY_BYTES, Extent, split_key
+from nvstore.protocol.layout import Layout
 from nvstore.protocol.limits import EXTENT_BYTES
 from nvstore.protocol.slices import Slice
-from nvstore_daemon.meta.db import extents
+from nvstore_daemon.meta.db import devices, extents
 from nvstore_daemon.meta.db.database import all_in
 from nvstore_daemon.meta.db.transaction import Transaction
 
-_DIGEST_BYTES = 8
+_WRITABLE = (
+    "SELECT id, node, rack FROM devices JOIN nodes ON name = node"
+    " WHERE devices.state <> 'failed' AND mode = 'active' AND maintenance = 0 AND id IN"
+)
 
 
 def admit(tx: Transaction, offered: tuple[Extent, ...], pieces: tuple[Slice, ...]) -> None:
@@ -19,33 +26,46 @@ def admit(tx: Transaction, offered: tuple[Extent, ...], pieces: tuple[Slice, ...
     for piece in pieces:
         if not 0 <= piece.extent_offset < piece.extent_offset + piece.length <= sizes[piece.extent]:
             raise InvalidArgument("a slice is empty, or reaches outside its extent")
-    devices = list({copy.device for extent in offered for copy in extent.copies})
-    working = all_in(
-        tx.db, "SELECT id, node FROM devices WHERE state <> 'failed' AND id IN", devices
-    )
-    node_of: dict[int, str] = dict(working)
     for extent in offered:
-        _check_shape(tx, extent)
-        nodes = {node_of.get(copy.device) for copy in extent.copies}
-        if None in nodes:
-            raise Misplaced("a copy is on a device that has failed")
-        if len(nodes) < max(len(extent.copies), min(tx.volume.copies, 2)):
+        for key in (extent.id, *(copy.key for copy in extent.copies)):
+            lease, serial = split_key(key)
+            if len(key) != KEY_BYTES or lease != tx.lease.id or serial < tx.lease.keys_closed_below:
+                raise InvalidArgument("a commit names a key that its lease has not reserved")
+    record(tx, offered, tx.volume.layout)
+
+
+def record(tx: Transaction, offered: Sequence[Extent], layout: Layout) -> None:
+    """Raise Misplaced unless each would survive a failure, on devices that take copies now."""
+    used = list({copy.device for extent in offered for copy in extent.copies})
+    place_of = {id: (node, rack) for id, node, rack in all_in(tx.db, _WRITABLE, used)}
+    if len(place_of) < len(used):
+        raise Misplaced("a copy is on a device that has failed or is out of service")
+    for extent in offered:
+        own = layout if extent.parity_shards else layout.uncoded
+        _check_shape(extent, own)
+        places = [place_of[copy.device] for copy in extent.copies]
+        if len({node for node, _ in places}) < max(len(places), own.least_width):
             raise Misplaced("the copies of an extent are on too few nodes")
-        new = extents.insert(tx.db, extent, tx.volume.copies)
+        racks = [rack for _, rack in places if rack]
+        crowded = len(set(racks)) < len(racks) and _is_crowded(tx, racks, own.width)
+        new = extents.insert(tx, extent, layout, crowded)
         if not new and extents.load(tx.db, [extent.id])[extent.id].size_bytes != extent.size_bytes:
             raise InvalidArgument("an extent was committed before, with another size")
 
 
-def _check_shape(tx: Transaction, extent: Extent) -> None:
-    replicated = (extent.data_shards, extent.parity_shards) == (1, 0)
+def _is_crowded(tx: Transaction, racks: list[str], width: int) -> bool:
+    pool = [device for device in devices.load(tx) if device.is_in_pool]
+    return max(Counter(racks).values()) > placement.most_in_a_rack(pool, width)
+
+
+def _check_shape(extent: Extent, layout: Layout) -> None:
+    shards = layout.data_shards + layout.parity_shards
+    numbers = {copy.shard for copy in extent.copies}
     if not (
-        replicated
+        (extent.data_shards, extent.parity_shards) == (layout.data_shards, layout.parity_shards)
         and 0 < extent.size_bytes <= EXTENT_BYTES
-        and len(extent.copies) <= MAX_COPIES
-        and len(extent.digest) == _DIGEST_BYTES
+        and len(extent.copies) <= (len(numbers) if layout.parity_shards else layout.copies)
+        and numbers <= set(range(shards))
+        and len(extent.digest) == shards * DIGEST_BYTES
     ):
-        raise InvalidArgument("an extent has a size or layout that this server does not accept")
-    for key in (extent.id, *(copy.key for copy in extent.copies)):
-        lease, serial = split_key(key)
-        if len(key) != KEY_BYTES or lease != tx.lease.id or serial < tx.lease.keys_closed_below:
-            raise InvalidArgument("a commit names a key that its lease has not reserved")
+        raise InvalidArgument("an extent has a size or layout that its volume does not accept")

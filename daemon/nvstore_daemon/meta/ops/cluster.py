@@ -1,47 +1,41 @@
-"""The cluster's nodes, devices and health."""
+"""The cluster's nodes and devices, and taking them out of service."""
 
-import os
+from collections.abc import Sequence
 
-from nvstore.base.errors import AlreadyExists
-from nvstore.protocol.extents import format_device_id
+from nvstore.base.errors import AlreadyExists, Busy, NoSpace, NotFound
+from nvstore.base.text import quoted
+from nvstore.base.units import format_size
+from nvstore.protocol.extents import DeviceId, format_device_id
 from nvstore.protocol.limits import check_label
 from nvstore.protocol.nodes import (
     AddNode,
     Device,
     DeviceMap,
-    DeviceState,
+    DeviceMode,
     GetDeviceMap,
-    GetStatus,
     ListNodes,
     Node,
     Nodes,
     ReportDamage,
-    Status,
 )
+from nvstore.protocol.operating import Drain
 from nvstore.protocol.request import Done
-from nvstore_daemon.meta.db import volumes
+from nvstore_daemon.meta.db import backups, devices, extents
 from nvstore_daemon.meta.db.database import value
 from nvstore_daemon.meta.db.schema import LIVE
 from nvstore_daemon.meta.db.transaction import Transaction
+from nvstore_daemon.meta.db.volumes import VOLUMES
 from nvstore_daemon.meta.ops import holds
 
 _RECLAIMING = f"""
 SELECT EXISTS (SELECT 1 FROM released)
+    OR EXISTS (SELECT 1 FROM repacks WHERE thinned = 1)
     OR EXISTS (SELECT 1 FROM jobs WHERE kind IN ('purge', 'sweep'))
     OR EXISTS (SELECT 1 FROM devices WHERE state = 'up'
-               AND EXISTS (SELECT 1 FROM condemned WHERE device = devices.id))
+               AND EXISTS (SELECT 1 FROM condemned WHERE device = devices.id AND backup < ?))
     OR EXISTS (SELECT 1 FROM volumes WHERE state = 'ready' AND EXISTS (
                SELECT 1 FROM orphans WHERE volume = volumes.id AND died = {LIVE}
                AND {holds.UNHELD.format(row="orphans")}))
-"""
-
-_ENDANGERED = """
-SELECT count(*), coalesce(sum(CASE WHEN readable = 0 THEN 1 ELSE 0 END), 0) FROM (
-    SELECT (SELECT count(*) FROM copies JOIN devices ON devices.id = device
-            WHERE copies.extent = suspects.extent AND damaged = 0 AND state = 'up') AS readable
-    FROM (SELECT extent FROM copies WHERE device IN (SELECT id FROM devices WHERE state <> 'up')
-          UNION SELECT extent FROM copies WHERE damaged = 1
-          UNION SELECT id FROM extents WHERE short = 1) AS suspects) AS counted
 """
 
 
@@ -49,75 +43,89 @@ def add_node(tx: Transaction, request: AddNode) -> Done:
     name = check_label("node", request.name)
     rack = request.rack and check_label("rack", request.rack)
     if not tx.db.run(
-        "INSERT INTO nodes VALUES (?, ?, '', 'new', '') ON CONFLICT DO NOTHING", name, rack
+        "INSERT INTO nodes VALUES (?, ?, '', 'new', '', 0) ON CONFLICT DO NOTHING", name, rack
     ):
         raise AlreadyExists(f"node '{name}' already exists; see `nvstore node list`")
     return Done()
 
 
 def list_nodes(tx: Transaction, request: ListNodes) -> Nodes:
-    rows = tx.db.all("SELECT name, rack, addresses, state, version FROM nodes ORDER BY name")
-    return Nodes(tuple(Node(row[0], row[1], tuple(row[2].split()), *row[3:]) for row in rows))
+    query = "SELECT name, rack, addresses, state, version, maintenance FROM nodes ORDER BY name"
+    return Nodes(
+        tuple(
+            Node(name, rack, tuple(addresses.split()), state, version, bool(maintenance))
+            for name, rack, addresses, state, version, maintenance in tx.db.all(query)
+        )
+    )
 
 
 def get_device_map(tx: Transaction, request: GetDeviceMap) -> DeviceMap:
-    return DeviceMap(_devices(tx), bool(value(tx.db, _RECLAIMING)))
+    return DeviceMap(tuple(devices.load(tx)), bool(value(tx.db, _RECLAIMING, backups.oldest(tx))))
 
 
 def report_damage(tx: Transaction, request: ReportDamage) -> Done:
-    tx.db.run(
-        "UPDATE copies SET damaged = 1 WHERE device IN (SELECT id FROM devices) AND key = ?",
-        request.key,
-    )
+    extents.mark_damaged(tx, [request.key])
     return Done()
 
 
-def get_status(tx: Transaction, request: GetStatus) -> Status:
-    devices, nodes = _devices(tx), list_nodes(tx, ListNodes()).nodes
-    up = [device for device in devices if device.state == DeviceState.UP]
-    cluster_id, alarm = tx.db.all("SELECT id, alarm FROM cluster")[0]
-    degraded, unavailable = tx.db.all(_ENDANGERED)[0]
-    volume_count, most_copies = tx.db.all(
-        f"SELECT count(*), coalesce(max(copies), 1) FROM volumes WHERE {volumes.NOT_DELETED}"
-    )[0]
-    down_nodes = [node.name for node in nodes if node.state == "down"]
-    problems = [alarm] if alarm else []
-    problems += [f"node {name} is down" for name in down_nodes]
-    problems += [
-        f"device {format_device_id(device.id)} on {device.node}: {device.problem or 'down'}"
-        for device in devices
-        if device.state != DeviceState.UP and device.node not in down_nodes
-    ]
-    if degraded > unavailable:
-        problems.append(f"{degraded - unavailable} extents have fewer copies than they should")
-    if unavailable:
-        problems.append(f"{unavailable} extents have no readable copy")
-    writable = len({device.node for device in up}) >= min(most_copies, 2)
-    if not writable:
-        problems.append("too few storage nodes are up to accept writes")
-    return Status(
-        cluster_id=cluster_id.hex(),
-        health="unavailable" if unavailable or not writable else "degraded" if problems else "ok",
-        problems=tuple(problems),
-        capacity_bytes=sum(device.capacity_bytes for device in devices),
-        used_bytes=sum(device.used_bytes for device in devices),
-        degraded_extents=degraded,
-        unavailable_extents=unavailable,
-        nodes_up=sum(node.state == "up" for node in nodes),
-        nodes=len(nodes),
-        devices_up=len(up),
-        devices=len(devices),
-        volumes=volume_count,
-        clients=value(tx.db, "SELECT count(*) FROM leases WHERE volume <> 0"),
-    )
+def require_devices(tx: Transaction, ids: Sequence[DeviceId]) -> list[Device]:
+    found = devices.load(tx, ids)
+    for unknown in set(ids) - {device.id for device in found}:
+        raise NotFound(f"there is no device {format_device_id(unknown)}; see `nvstore device list`")
+    return found
 
 
-def _devices(tx: Transaction) -> tuple[Device, ...]:
-    rows = tx.db.all(
-        "SELECT id, node, rack, devices.addresses, path, devices.state, capacity_bytes,"
-        " used_bytes, problem FROM devices JOIN nodes ON name = node ORDER BY node, path, id"
-    )
-    return tuple(
-        Device(id, node, rack, tuple(addresses.split()), os.fsdecode(path), *others)
-        for id, node, rack, addresses, path, *others in rows
-    )
+def devices_of(tx: Transaction, node: str) -> list[Device]:
+    if not value(tx.db, "SELECT 1 FROM nodes WHERE name = ?", check_label("node", node)):
+        raise NotFound(f"there is no node {quoted(node)}; see `nvstore node list`")
+    return [device for device in devices.load(tx) if device.node == node]
+
+
+def set_maintenance(tx: Transaction, node: str, on: bool) -> None:
+    devices_of(tx, node)
+    changed = "UPDATE nodes SET maintenance = ? WHERE name = ? AND maintenance <> ?"
+    if not tx.db.run(changed, int(on), node, int(on)):
+        return
+    if not on:  # It gets a whole grace period to come back.
+        tx.db.run("UPDATE devices SET down_since_ns = ? WHERE node = ?", tx.now_ns, node)
+    elif not is_writable(tx, devices.load(tx)):
+        raise Busy(f"without node '{node}', too few nodes could take writes; add one first")
+
+
+def is_writable(tx: Transaction, known: Sequence[Device]) -> bool:
+    most_copies = value(tx.db, "SELECT max(copies) FROM volumes WHERE state = 'ready'") or 1
+    return len({device.node for device in known if device.takes_copies}) >= min(most_copies, 2)
+
+
+def set_mode(tx: Transaction, ids: Sequence[DeviceId], mode: str) -> None:
+    """Maintenance belongs to the node, and shows through an active device."""
+    mode = DeviceMode.ACTIVE if mode == DeviceMode.MAINTENANCE else mode
+    tx.db.run_many("UPDATE devices SET mode = ? WHERE id = ?", [(mode, id) for id in ids])
+
+
+def drain(tx: Transaction, request: Drain) -> Done:
+    leaving = [d for d in require_devices(tx, request.devices) if d.mode != DeviceMode.REMOVED]
+    mode = DeviceMode.ACTIVE if request.cancel else DeviceMode.DRAINING
+    set_mode(tx, [device.id for device in leaving], mode)
+    if request.cancel:
+        return Done()
+    staying = [device for device in devices.load(tx) if device.is_in_pool]
+    nodes = len({device.node for device in staying})
+    for volume in VOLUMES.select(tx.db, "state <> 'purging' ORDER BY name"):
+        if volume.layout.width > nodes:
+            raise Busy(
+                f"volume '{volume.name}' ({volume.layout}) needs {volume.layout.width} nodes,"
+                f" and {nodes} would be left; add a device or a node first"
+            )
+    free_bytes = sum(device.free_bytes for device in staying)
+    if (used_bytes := sum(device.used_bytes for device in leaving)) > free_bytes:
+        raise NoSpace(
+            f"{format_size(used_bytes)} would have to move, and the other devices have"
+            f" {format_size(free_bytes)} free; add a device or delete files first"
+        )
+    return Done()
+
+
+def retire(tx: Transaction, ids: Sequence[DeviceId], node: str) -> None:
+    set_mode(tx, ids, DeviceMode.REMOVED)
+    tx.db.run("DELETE FROM nodes WHERE name = ?", node)

@@ -14,7 +14,7 @@ from nvstore.protocol.files import (
 )
 from nvstore.protocol.limits import MAX_FILE_BYTES
 from nvstore.protocol.slices import APPEND, Slice
-from nvstore_daemon.meta.db import checkpoints, inodes, slices
+from nvstore_daemon.meta.db import checkpoints, fragments, inodes, slices
 from nvstore_daemon.meta.db.database import value
 from nvstore_daemon.meta.db.schema import LIVE
 from nvstore_daemon.meta.db.transaction import Transaction
@@ -49,6 +49,8 @@ def commit(tx: Transaction, request: Commit) -> Committed:
         placed.append(piece)
         size, grown = max(size, piece.end), grown + piece.length
     slices.insert(tx, attr.inode, beyond_end)
+    if attr.size or len(placed) > 1:
+        fragments.note(tx, attr.inode, placed)
     return Committed(tx.facts(_changed(tx, attr, size, grown)), attr.data_version, tuple(placed))
 
 

@@ -20,7 +20,7 @@ from nvstore.protocol.volumes import (
     Volumes,
     VolumeState,
 )
-from nvstore_daemon.meta.db import inodes, volumes
+from nvstore_daemon.meta.db import devices, inodes, volumes
 from nvstore_daemon.meta.db.database import value
 from nvstore_daemon.meta.db.events import JobAdded, VolumeReplaced
 from nvstore_daemon.meta.db.leases import LEASES, Lease
@@ -36,7 +36,7 @@ def create(tx: Transaction, request: CreateVolume) -> VolumeInfo:
     layout = Layout.replicated(request.copies) if shards == (1, 0) else Layout.coded(*shards)
     attributes.check_ids(request.uid, request.gid)
     volume = new_volume(tx, request.name, layout, request.size_bytes, request.block)
-    nodes = value(tx.db, "SELECT count(DISTINCT node) FROM devices WHERE state <> 'failed'")
+    nodes = len({device.node for device in devices.load(tx) if device.is_in_pool})
     if layout.width > nodes:
         raise InvalidArgument(
             f"a volume of {layout} needs {layout.width} storage nodes, and the cluster has {nodes};"

@@ -19,7 +19,7 @@ class Collector:
         released = [extent for (extent,) in tx.db.all(query, self._after, _STEP_EXTENTS)]
         more = len(released) == _STEP_EXTENTS
         self._after = released[-1] if more else b""
-        reservations = Reservations(tx.db)
+        reservations = Reservations(tx.db, tx.presence.upkeep_keys())
         closed = [extent for extent in released if not reservations.is_open(extent)]
         unused = all_in(
             tx.db,
@@ -27,6 +27,11 @@ class Collector:
             " WHERE NOT EXISTS (SELECT 1 FROM slices WHERE extent = extents.id) AND id IN",
             closed,
         )
-        extents.condemn(tx.db, [extent for (extent,) in unused], tx.now_ns)
+        extents.condemn(tx, [extent for (extent,) in unused])
+        tx.db.run_many(  # Those that are still in use may have become sparse.
+            "INSERT INTO repacks SELECT id, ?, 1 FROM extents WHERE id = ?"
+            " ON CONFLICT (extent) DO UPDATE SET thinned = 1",
+            [(tx.now_ns, extent) for extent in closed],
+        )
         tx.db.run_many("DELETE FROM released WHERE extent = ?", [(extent,) for extent in closed])
         return more

@@ -1,0 +1,63 @@
+"""Rows of devices. A removed one keeps its row, so that it is known if it comes back."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from nvstore.protocol.extents import DeviceId
+from nvstore.protocol.nodes import Device, DeviceMode, DeviceState
+from nvstore_daemon.meta.db.database import all_in
+from nvstore_daemon.meta.db.rows import Table
+from nvstore_daemon.meta.db.transaction import Transaction
+
+_SELECT = (
+    "SELECT id, node, coalesce(rack, ''), devices.addresses, path, devices.state, capacity_bytes,"
+    " used_bytes, problem, CASE WHEN mode = 'active' AND maintenance = 1 THEN 'maintenance'"
+    " ELSE mode END, down_since_ns, host, model, serial, read_errors, write_errors, damaged_copies"
+    " FROM devices LEFT JOIN nodes ON name = node WHERE"
+)
+_RELEVANT = (
+    "mode <> 'removed' OR devices.state = 'up'"
+    " OR EXISTS (SELECT 1 FROM copies WHERE device = devices.id) ORDER BY node, path, id"
+)
+
+
+@dataclass(frozen=True, slots=True)
+class DeviceRow:
+    id: DeviceId
+    node: str = ""
+    addresses: str = ""
+    path: bytes = b""
+    state: str = DeviceState.UP
+    capacity_bytes: int = 0
+    used_bytes: int = 0
+    problem: str = ""
+    witness: int = 0
+    mode: str = DeviceMode.ACTIVE
+    down_since_ns: int = 0
+    host: str = ""
+    model: str = ""
+    serial: str = ""
+    read_errors: int = 0
+    write_errors: int = 0
+    damaged_copies: int = 0
+    scrub_after: bytes = b""
+    """The key that the background scrub has reached. Empty between passes."""
+    scrubbed_ns: int = 0
+
+
+DEVICES = Table("devices", DeviceRow, ("id",))
+
+
+def load(tx: Transaction, ids: Sequence[DeviceId] | None = None) -> list[Device]:
+    """Return these devices, or all but those that were removed and no longer matter."""
+    if ids is None:
+        rows = tx.db.all(f"{_SELECT} {_RELEVANT}")
+    else:
+        rows = all_in(tx.db, f"{_SELECT} id IN", ids)
+    found = []
+    for id, node, rack, addresses, path, state, capacity, used, problem, mode, since, *rest in rows:
+        down_s = max(0.0, (tx.now_ns - since) / 1e9) if state == DeviceState.DOWN else 0.0
+        place = (node, rack, tuple(addresses.split()), os.fsdecode(path))
+        found.append(Device(id, *place, state, capacity, used, problem, mode, down_s, *rest))
+    return found

@@ -1,0 +1,21 @@
+"""The windows that small writes have gone to, for compaction to look at once they are quiet."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from nvstore.base.units import KIB
+from nvstore.protocol.slices import Slice, window_start
+from nvstore_daemon.meta.db.transaction import Transaction
+
+_SMALL_BYTES = 64 * KIB
+
+
+def note(tx: Transaction, inode: int, written: Iterable[Slice]) -> None:
+    added = Counter(window_start(piece.offset) for piece in written if piece.length < _SMALL_BYTES)
+    if added:
+        tx.db.run_many(
+            "INSERT INTO fragments VALUES (?, ?, ?, ?, ?) ON CONFLICT (volume, inode, start)"
+            " DO UPDATE SET added = fragments.added + excluded.added,"
+            " touched_ns = excluded.touched_ns",
+            [(tx.volume.id, inode, start, count, tx.now_ns) for start, count in added.items()],
+        )

@@ -1,0 +1,41 @@
+"""Long reads, each of one consistent state, on connections that hold up no other request."""
+
+import contextlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+import trio
+
+from nvstore.base.errors import TryAgain
+from nvstore.base.system import System
+from nvstore_daemon.meta.db.database import Database, DatabaseFailed
+from nvstore_daemon.meta.db.events import Presence
+from nvstore_daemon.meta.db.transaction import Transaction
+
+T = TypeVar("T")
+
+_AT_ONCE = 4
+
+
+class Observer:
+    def __init__(self, db: Database, system: System, presence: Presence) -> None:
+        self._db = db
+        self._system = system
+        self._presence = presence
+        self._slots = trio.Semaphore(_AT_ONCE)
+
+    async def read(self, operation: Callable[[Transaction], T]) -> T:
+        async with self._slots:
+            return await self._system.run_blocking(self._read, operation)
+
+    async def copy_to(self, path: Path) -> None:
+        await self.read(lambda tx: tx.db.copy_to(path))
+
+    def _read(self, operation: Callable[[Transaction], T]) -> T:
+        try:
+            with contextlib.closing(self._db.open_reader()) as reader:
+                reader.begin(write=False)
+                return operation(Transaction(reader, self._system, self._presence, 0))
+        except DatabaseFailed as error:
+            raise TryAgain(f"the metadata database failed: {error}") from None

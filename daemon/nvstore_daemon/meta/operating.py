@@ -1,0 +1,185 @@
+"""Runs the upkeep that directs storage daemons, and answers an operator's requests about it."""
+
+import logging
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeVar
+
+import trio
+
+from nvstore.base.errors import Busy, DeviceFailed, Error, Unreachable
+from nvstore.base.tasks import Promise
+from nvstore.protocol import operating as requests
+from nvstore.protocol.extents import DeviceId
+from nvstore.protocol.nodes import DeviceMode, GetStatus, Status
+from nvstore.protocol.operating import Losses
+from nvstore.protocol.request import Done, Request
+from nvstore.rpc.client import Endpoint
+from nvstore.rpc.server import Call, Handler
+from nvstore_daemon.meta.committer import Committer
+from nvstore_daemon.meta.config import MetaConfig
+from nvstore_daemon.meta.db import backups
+from nvstore_daemon.meta.db.extents import Stored
+from nvstore_daemon.meta.observer import Observer
+from nvstore_daemon.meta.ops import alarm, cluster, consistency, losses, status
+from nvstore_daemon.meta.upkeep import scrub
+from nvstore_daemon.meta.upkeep.adoption import Adopter
+from nvstore_daemon.meta.upkeep.backups import Backups
+from nvstore_daemon.meta.upkeep.compaction import Compactor
+from nvstore_daemon.meta.upkeep.crew import Crew
+from nvstore_daemon.meta.upkeep.diagnosis import Diagnosis
+from nvstore_daemon.meta.upkeep.rebalance import Rebalancer
+from nvstore_daemon.meta.upkeep.repair import Repairer
+
+log = logging.getLogger(__name__)
+
+R = TypeVar("R")
+
+_SILENT_DEVICE_S = 30.0
+
+
+class Operating:
+    def __init__(
+        self,
+        config: MetaConfig,
+        endpoint: Endpoint,
+        committer: Committer,
+        observer: Observer,
+        nursery: trio.Nursery,
+    ) -> None:
+        self.crew = Crew(config.upkeep, endpoint, committer, nursery)
+        self._committer = committer
+        self._observer = observer
+        self._adopter = Adopter(self.crew)
+        self._repairer = Repairer(self.crew, self._adopter)
+        self._diagnosis = Diagnosis(self.crew, observer)
+        self._backups = Backups(self.crew, observer, config.database)
+        self._nursery = nursery
+        self._one_at_a_time = trio.Lock()
+        """Else two nodes could each be let go because the other has a copy."""
+
+    async def run(self) -> None:
+        rebalancer = Rebalancer(self.crew, self._observer, self._repairer)
+        tidying = (Compactor(self.crew), scrub.Scrubber(self.crew), self._backups)
+        async with trio.open_nursery() as nursery:
+            for part in (self._repairer, rebalancer, *tidying):
+                nursery.start_soon(part.run)
+
+    def handlers(self) -> dict[type[Request[Any]], Handler]:
+        return {
+            GetStatus: self._get_status,
+            requests.SetMaintenance: partial(self._to_the_end, self._set_maintenance),
+            requests.GetLoad: self._get_load,
+            requests.Retire: partial(self._to_the_end, self._retire),
+            requests.ScrubStep: self._scrub_step,
+            requests.AwaitRepair: self._await_repair,
+            requests.FindLosses: self._find_losses,
+            requests.CheckMetadata: lambda call, _: self._observer.read(consistency.check),
+            requests.TakeBackup: partial(self._to_the_end, lambda _: self._backups.offer()),
+            requests.ReadBackup: self._read_backup,
+            requests.ReleaseBackups: self._release_backups,
+            requests.ClearAlarm: self._clear_alarm,
+        }
+
+    async def _get_status(self, call: Call, request: GetStatus) -> Status:
+        found = await self._observer.read(partial(status.get_status, repair=self._repairer.state))
+        if not self._backups.problem:
+            return found
+        health = "degraded" if found.health == "ok" else found.health
+        return replace(found, health=health, problems=(*found.problems, self._backups.problem))
+
+    async def _to_the_end(self, act: Callable[[Any], Awaitable[R]], _: Call, request: Any) -> R:
+        """What takes several transactions must not stop halfway because its caller has gone."""
+        outcome = Promise[R]()
+
+        async def run() -> None:
+            try:
+                async with self._one_at_a_time:
+                    outcome.resolve(await act(request))
+            except Error as error:
+                outcome.reject(error)
+            except Exception as error:
+                log.exception("%s failed", type(request).__name__)
+                outcome.reject(Error(f"internal error in the server: {error!r:.200}"))
+
+        self._nursery.start_soon(run)
+        return await outcome.get()
+
+    async def _set_maintenance(self, request: requests.SetMaintenance) -> Done:
+        node, write = request.node, self._committer.write
+        own = await self._committer.read(partial(cluster.devices_of, node=node))
+        # First no more may be committed to it, and only then is it worth looking.
+        await write(partial(cluster.set_maintenance, node=node, on=request.on))
+        ids = [device.id for device in own if device.is_up and request.on]
+        if last := await self._last_copies(ids):
+            if not any(device.mode == DeviceMode.MAINTENANCE for device in own):
+                await write(partial(cluster.set_maintenance, node=node, on=False))
+            what = await self._diagnosis.summary(last, ids)
+            raise Busy(
+                f"without node '{node}', {what} could not be read;"
+                " wait until the other nodes are back in service, or drain it"
+            )
+        return Done()
+
+    async def _retire(self, request: requests.Retire) -> Losses:
+        read, write = self._committer.read, self._committer.write
+        if request.node:
+            own = await read(partial(cluster.devices_of, node=request.node))
+        else:
+            own = await read(partial(cluster.require_devices, ids=request.devices))
+        ids = [device.id for device in own if device.mode != DeviceMode.REMOVED]
+        await write(partial(cluster.set_mode, ids=ids, mode=DeviceMode.DRAINING))
+        if (last := await self._last_copies(ids)) and not request.lost:
+            for device in own:
+                await write(partial(cluster.set_mode, ids=[device.id], mode=device.mode))
+            raise Busy(
+                f"it holds the last of {await self._diagnosis.summary(last, ids)}; drain it first"
+                " or, if that data is gone for good, pass --lost"
+            )
+        await write(partial(cluster.retire, ids=ids, node=request.node))
+        return await self._diagnosis.name_files(last, ids)
+
+    async def _get_load(self, call: Call, request: requests.GetLoad) -> requests.Load:
+        load = await self._observer.read(partial(status.load_of, ids=request.devices))
+        return requests.Load(*load, self._repairer.state.obstacle)
+
+    async def _scrub_step(self, call: Call, request: requests.ScrubStep) -> requests.Scrubbed:
+        """A device that has only just died is waited for until the losses would show it."""
+        find = partial(cluster.require_devices, ids=[request.device])
+        give_up_at = trio.current_time() + _SILENT_DEVICE_S
+        while True:
+            (device,) = await self._committer.read(find)
+            try:
+                return await scrub.step(self.crew, device.id, request.after, request.read)
+            except Unreachable as error:  # Passed on, it would seem to be about this server.
+                if not device.is_up:
+                    raise DeviceFailed(str(error)) from None
+                if trio.current_time() > give_up_at:
+                    raise Error(
+                        f"the metadata server hears from, but cannot reach, {error}"
+                    ) from None
+            await trio.sleep(0.25)
+
+    async def _await_repair(self, call: Call, request: requests.AwaitRepair) -> Done:
+        await self._repairer.settle()
+        return Done()
+
+    async def _find_losses(self, call: Call, request: requests.FindLosses) -> Losses:
+        await self._adopter.catch_up()
+        return await self._diagnosis.name_files(await self._observer.read(losses.unreadable), ())
+
+    async def _read_backup(self, call: Call, request: requests.ReadBackup) -> requests.Chunk:
+        return requests.Chunk(await self._backups.read(request.id, request.offset))
+
+    async def _release_backups(self, call: Call, request: requests.ReleaseBackups) -> Done:
+        await self._committer.write(backups.forget_all)
+        return Done()
+
+    async def _clear_alarm(self, call: Call, request: requests.ClearAlarm) -> Done:
+        await self._adopter.catch_up()
+        await self._committer.write(alarm.clear)
+        return Done()
+
+    async def _last_copies(self, ids: Sequence[DeviceId]) -> list[Stored]:
+        return await self._observer.read(partial(losses.unreadable, without=ids)) if ids else []

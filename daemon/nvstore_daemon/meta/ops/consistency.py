@@ -1,0 +1,90 @@
+"""Checking the database against itself. Each query finds the rows that break one rule."""
+
+from nvstore.protocol.limits import WINDOW_BYTES
+from nvstore.protocol.operating import Faults
+from nvstore_daemon.meta.db.schema import LIVE
+from nvstore_daemon.meta.db.transaction import Transaction
+
+_READY = "volume IN (SELECT id FROM volumes WHERE state = 'ready')"
+_LIVE = f"died = {LIVE} AND {_READY}"
+_DIRECTORY = "mode & 61440 = 16384"
+_OWN = f"volume = i.volume AND died = {LIVE}"
+
+FAULTS = {
+    "a slice has no extent": "SELECT * FROM slices WHERE extent NOT IN (SELECT id FROM extents)",
+    "a slice reaches outside its extent": (
+        "SELECT slices.* FROM slices JOIN extents ON id = extent"
+        " WHERE extent_offset < 0 OR length <= 0 OR extent_offset + length > size_bytes"
+    ),
+    "a copy has no extent, device or shard": (
+        "SELECT copies.* FROM copies LEFT JOIN extents ON id = extent WHERE id IS NULL"
+        " OR shard >= data_shards + parity_shards OR device NOT IN (SELECT id FROM devices)"
+    ),
+    "an extent lacks copies, and will not be repaired": (
+        "SELECT * FROM extents WHERE short = 0 AND wanted_copies <> (SELECT CASE"
+        " WHEN parity_shards = 0 THEN count(*) ELSE count(DISTINCT shard) END"
+        " FROM copies WHERE extent = id)"
+    ),
+    "an extent has no copy": "SELECT * FROM extents WHERE id NOT IN (SELECT extent FROM copies)",
+    "an unused extent will never be collected": (
+        "SELECT * FROM extents WHERE id NOT IN (SELECT extent FROM slices)"
+        " AND id NOT IN (SELECT extent FROM released)"
+    ),
+    "a copy in use is condemned": "SELECT * FROM copies JOIN condemned USING (device, key)",
+    "a slice crosses a window": (
+        f"SELECT * FROM slices WHERE start % {WINDOW_BYTES} + length > {WINDOW_BYTES}"
+    ),
+    "slices overlap": (
+        "SELECT * FROM (SELECT *, lead(start) OVER (PARTITION BY volume, inode ORDER BY start)"
+        f" AS next FROM slices WHERE {_LIVE}) WHERE next < start + length"
+    ),
+    "a file's stored bytes or size disagree with its slices": (
+        f"SELECT * FROM inodes AS i WHERE {_LIVE} AND NOT (SELECT coalesce(sum(length), 0)"
+        " = i.stored_bytes AND coalesce(max(start + length), 0) <= i.size"
+        f" FROM slices WHERE {_OWN} AND inode = i.inode)"
+    ),
+    "an entry names no inode": (
+        f"SELECT * FROM entries AS i WHERE {_LIVE}"
+        f" AND NOT EXISTS (SELECT 1 FROM inodes WHERE {_OWN} AND inode = i.inode)"
+    ),
+    "a file's link count is wrong": (
+        f"SELECT * FROM (SELECT * FROM inodes WHERE {_LIVE} AND NOT {_DIRECTORY}) LEFT JOIN"
+        f" (SELECT volume, inode, count(*) AS names FROM entries WHERE {_LIVE} GROUP BY 1, 2)"
+        " USING (volume, inode) WHERE links <> coalesce(names, 0)"
+    ),
+    "a directory's count of entries is wrong": (
+        f"SELECT * FROM inodes AS i WHERE {_LIVE} AND {_DIRECTORY}"
+        f" AND size <> (SELECT count(*) FROM entries WHERE {_OWN} AND parent = i.inode)"
+    ),
+    "a nameless inode will never be freed": (
+        f"SELECT * FROM inodes AS i WHERE {_LIVE} AND links = 0"
+        f" AND NOT EXISTS (SELECT 1 FROM orphans WHERE {_OWN} AND inode = i.inode)"
+    ),
+    "a volume's counters are wrong": (
+        "SELECT * FROM volumes WHERE state = 'ready' AND (inodes, used_bytes) <> (SELECT count(*),"
+        f" sum(stored_bytes) FROM inodes WHERE volume = volumes.id AND died = {LIVE})"
+    ),
+    **{
+        f"{table} that no snapshot sees will never be swept": (
+            f"SELECT * FROM {table} AS i WHERE died < {LIVE}"
+            " AND volume NOT IN (SELECT volume FROM jobs WHERE kind IN ('sweep', 'purge'))"
+            " AND NOT EXISTS (SELECT 1 FROM snapshots"
+            " WHERE volume = i.volume AND generation >= born AND generation < died)"
+        )
+        for table in ("inodes", "entries", "slices")
+    },
+    "a staging directory has no open round": (
+        f"SELECT * FROM checkpoints AS i WHERE {_LIVE} AND phase = 'staging' AND NOT EXISTS"
+        " (SELECT 1 FROM rounds WHERE volume = i.volume AND id = i.inode AND state = 'open')"
+    ),
+    "a published checkpoint is not under its name": (
+        f"SELECT * FROM checkpoints AS i WHERE {_LIVE} AND phase = 'published' AND NOT EXISTS"
+        f" (SELECT 1 FROM entries WHERE {_OWN} AND parent = i.parent AND name = i.name"
+        " AND inode = i.inode)"
+    ),
+}
+
+
+def check(tx: Transaction) -> Faults:
+    found = ((fault, tx.db.all(f"{query} LIMIT 3")) for fault, query in FAULTS.items())
+    return Faults(tuple(f"{fault}, as in {rows!r:.500}" for fault, rows in found if rows))

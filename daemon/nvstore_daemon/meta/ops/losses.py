@@ -1,0 +1,134 @@
+"""Which extents cannot be read, and which bytes of which files they hold."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+
+from nvstore.base.checksum import BLOCK_BYTES
+from nvstore.protocol.extents import DeviceId, Extent, ExtentId, Key
+from nvstore.protocol.limits import ROOT_INODE
+from nvstore.protocol.operating import Loss, Losses
+from nvstore_daemon.meta.db import extents
+from nvstore_daemon.meta.db.database import all_in, marks, value
+from nvstore_daemon.meta.db.extents import Stored
+from nvstore_daemon.meta.db.schema import LIVE
+from nvstore_daemon.meta.db.transaction import VISIBLE, Transaction
+from nvstore_daemon.meta.db.volumes import SNAPSHOTS, VOLUMES
+
+MAX_EXTENTS = 20_000
+
+_MAX_PATH_BYTES = 4 << 20
+"""Of all the paths in one reply."""
+
+Ranges = list[tuple[int, int, bool]]
+"""The start and end of each, and whether it may return."""
+
+
+def unreadable(tx: Transaction, without: Sequence[DeviceId] = ()) -> list[Stored]:
+    """Extents in use that lack good copies now or, given devices, theirs that would without them.
+
+    A copy that is removed or in maintenance does not make up for one of theirs.
+    """
+    if without:
+        suspects = f"SELECT DISTINCT extent FROM copies WHERE device IN ({marks(len(without))})"
+        serving = f"maintenance = 0 AND mode <> 'removed' AND device NOT IN ({marks(len(without))})"
+    else:
+        suspects = (
+            "SELECT extent FROM copies WHERE device IN (SELECT id FROM devices WHERE state <> 'up')"
+            " UNION SELECT extent FROM copies WHERE damaged = 1"
+        )
+        serving = "TRUE"
+    rows = tx.db.all(
+        f"SELECT id FROM ({suspects}) AS suspects CROSS JOIN extents WHERE id = suspects.extent"
+        " AND data_shards > (SELECT count(*) FROM copies JOIN devices ON devices.id = device"
+        " LEFT JOIN nodes ON name = node WHERE extent = extents.id AND damaged = 0"
+        f" AND devices.state = 'up' AND {serving})"
+        " AND EXISTS (SELECT 1 FROM slices WHERE extent = extents.id) LIMIT ?",
+        *without,
+        *without,
+        MAX_EXTENTS,
+    )
+    return extents.load_stored(tx.db, [id for (id,) in rows])
+
+
+def lost_ranges(
+    extent: Extent, bad: Mapping[Key, Collection[int]], away: Collection[Key]
+) -> Ranges:
+    """`bad` has each copy's unreadable blocks, or none if it is all. Those `away` may return."""
+    own = {copy.key: bad[copy.key] for copy in extent.copies if copy.key in bad}
+    edges = {0, extent.shard_bytes // BLOCK_BYTES}
+    edges.update(block + step for blocks in own.values() for block in blocks for step in (0, 1))
+    found = Ranges()
+    for first, stop in itertools.pairwise(sorted(edges)):
+        spoiled = {key for key, blocks in own.items() if not blocks or first in blocks}
+        hoped = {copy.shard for copy in extent.copies if copy.key not in spoiled}
+        now = {c.shard for c in extent.copies if c.key not in spoiled and c.key not in away}
+        for shard in range(extent.data_shards):
+            if shard not in now and len(now) < extent.data_shards:
+                base = shard * extent.shard_bytes
+                may_return = shard in hoped or len(hoped) >= extent.data_shards
+                found.append((base + first * BLOCK_BYTES, base + stop * BLOCK_BYTES, may_return))
+    return found
+
+
+def name_files(tx: Transaction, lost: Mapping[ExtentId, Ranges]) -> Losses:
+    """Files that no name leads to are left out: they are about to be freed."""
+    query = "SELECT volume, inode, born, died, start, length, extent, extent_offset FROM slices"
+    files: dict[tuple[int, int], dict[int, Ranges]] = defaultdict(lambda: defaultdict(list))
+    for row in all_in(tx.db, f"{query} WHERE extent IN", [id for id in lost if lost[id]]):
+        volume, inode, born, died, start, length, extent, offset = row
+        for first, stop, may_return in lost[extent]:
+            if (first := max(first, offset)) < (stop := min(stop, offset + length)):
+                part = (start + first - offset, start + stop - offset, may_return)
+                files[volume, _first_to_see(tx, volume, born, died)][inode].append(part)
+    losses, room_bytes = list[Loss](), _MAX_PATH_BYTES
+    for (volume_id, generation), by_inode in sorted(files.items()):
+        volume = VOLUMES.find(tx.db, "id = ? AND state <> 'purging'", volume_id)
+        snapshot = SNAPSHOTS.find(tx.db, "volume = ? AND generation = ?", volume_id, generation)
+        if volume is None or (generation and snapshot is None):
+            continue
+        tx.enter(volume, generation)
+        for path, inode in sorted(_paths(tx, list(by_inode))):
+            for part in _joined(by_inode[inode]):
+                if (room_bytes := room_bytes - len(path) - 160) < 0:
+                    return Losses(tuple(losses), more=True)
+                losses.append(Loss(volume.name, snapshot.name if snapshot else "", path, *part))
+    return Losses(tuple(losses), more=len(lost) >= MAX_EXTENTS)
+
+
+def _first_to_see(tx: Transaction, volume: int, born: int, died: int) -> int:
+    """Return 0 for the live volume, a snapshot's generation, or -1 if nothing sees the row."""
+    if died == LIVE:
+        return 0
+    query = "SELECT min(generation) FROM snapshots WHERE volume = ? AND generation BETWEEN ? AND ?"
+    return value(tx.db, query, volume, born, died - 1) or -1
+
+
+def _paths(tx: Transaction, wanted: list[int]) -> list[tuple[bytes, int]]:
+    """Entries have no index by inode, so each level of the tree costs one pass over them."""
+    query = f"SELECT inode, parent, name FROM entries WHERE {VISIBLE} AND inode IN"
+    places: dict[int, tuple[int, bytes]] = {}
+    level = wanted
+    while level:
+        rows = all_in(tx.db, query, level, *tx.view, at_once=30_000)
+        places.update((inode, (parent, name)) for inode, parent, name in rows)
+        level = list({parent for _, parent, _ in rows} - places.keys() - {ROOT_INODE})
+    found = []
+    for inode in wanted:
+        here, path = inode, b""
+        while here in places and len(path) < _MAX_PATH_BYTES:
+            here, name = places[here]
+            path = b"/" + name + path
+        if here == ROOT_INODE:
+            found.append((path, inode))
+    return found
+
+
+def _joined(ranges: Ranges) -> Ranges:
+    joined = Ranges()
+    for start, end, may_return in sorted(ranges):
+        if joined and start <= joined[-1][1] and may_return == joined[-1][2]:
+            joined[-1] = (joined[-1][0], max(end, joined[-1][1]), may_return)
+        else:
+            joined.append((start, end, may_return))
+    return joined

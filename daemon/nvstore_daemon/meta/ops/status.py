@@ -1,0 +1,150 @@
+"""The cluster's health. These read much, so they run beside the committer."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from nvstore.base.units import format_duration, format_size
+from nvstore.protocol.extents import DeviceId, format_device_id
+from nvstore.protocol.nodes import Device, DeviceMode, DeviceState, ListNodes, Node, Status
+from nvstore_daemon.meta.db import backups, devices, volumes
+from nvstore_daemon.meta.db.database import value
+from nvstore_daemon.meta.db.extents import COPY_BYTES
+from nvstore_daemon.meta.db.transaction import Transaction
+from nvstore_daemon.meta.ops import alarm, cluster
+
+_ENDANGERED = f"""
+SELECT count(*), coalesce(sum(CASE WHEN readable < data_shards THEN 1 ELSE 0 END), 0),
+    coalesce(sum(CASE WHEN readable < data_shards THEN 0
+                 ELSE (wanted_copies - readable) * copy_bytes END), 0) FROM (
+    SELECT data_shards, wanted_copies, {COPY_BYTES} AS copy_bytes,
+        (SELECT count(*) FROM copies JOIN devices ON devices.id = device
+         WHERE copies.extent = suspects.extent AND damaged = 0 AND state = 'up') AS readable
+    FROM (SELECT extent FROM copies WHERE device IN (SELECT id FROM devices WHERE state <> 'up')
+          UNION SELECT extent FROM copies WHERE damaged = 1
+          UNION SELECT id FROM extents WHERE short = 1) AS suspects
+    CROSS JOIN extents WHERE extents.id = suspects.extent) AS counted
+"""
+
+
+@dataclass(frozen=True, slots=True)
+class RepairState:
+    grace_s: float
+    bytes_per_s: float
+    """As last measured, or else as configured."""
+    obstacle: str
+
+
+def get_status(tx: Transaction, repair: RepairState) -> Status:
+    known = devices.load(tx)
+    listed = [device for device in known if device.mode != DeviceMode.REMOVED]
+    pool = [device for device in listed if device.is_in_pool]
+    nodes = cluster.list_nodes(tx, ListNodes()).nodes
+    cluster_id, cause = tx.db.all("SELECT id, alarm FROM cluster")[0]
+    degraded, unavailable, repair_bytes = map(int, tx.db.all(_ENDANGERED)[0])
+    repair_s = repair_bytes / repair.bytes_per_s
+    problems = list(_absences(tx, nodes, listed, repair.grace_s))
+    if cause:
+        remedy = "nothing is deleted from any device until `nvstore meta clear-alarm`"
+        problems.insert(0, f"{cause}; {remedy}")
+    if degraded > unavailable:
+        outlook = repair.obstacle or (
+            f"repair has {format_size(repair_bytes)} to write,"
+            f" which takes about {format_duration(max(1, round(repair_s)))}"
+        )
+        problems.append(f"{degraded - unavailable} extents have too few good copies; {outlook}")
+    if unavailable:
+        problems.append(
+            f"{unavailable} extents cannot be read whole; `nvstore fsck` names the files"
+        )
+    if not (writable := cluster.is_writable(tx, known)):
+        problems.append("too few storage nodes are up to accept writes")
+    held_bytes = sum(condemned_bytes(tx, device.id, backups.oldest(tx)) for device in listed)
+    return Status(
+        cluster_id=cluster_id.hex(),
+        health="unavailable" if unavailable or not writable else "degraded" if problems else "ok",
+        problems=tuple(problems),
+        capacity_bytes=sum(device.capacity_bytes for device in pool),
+        used_bytes=sum(device.used_bytes for device in listed),
+        degraded_extents=degraded,
+        unavailable_extents=unavailable,
+        nodes_up=sum(node.state == "up" for node in nodes),
+        nodes=len(nodes),
+        devices_up=sum(device.is_up for device in listed),
+        devices=len(listed),
+        volumes=value(tx.db, f"SELECT count(*) FROM volumes WHERE {volumes.NOT_DELETED}"),
+        clients=value(tx.db, "SELECT count(*) FROM leases WHERE volume <> 0"),
+        repair_bytes=repair_bytes,
+        repair_s=repair_s,
+        held_bytes=held_bytes,
+        alarm=bool(cause),
+        notes=tuple(_notes(tx, nodes, listed, held_bytes)),
+    )
+
+
+def condemned_bytes(tx: Transaction, device: DeviceId, from_backup: int = 0) -> int:
+    query = "SELECT sum(size_bytes) FROM condemned WHERE device = ? AND backup >= ?"
+    return int(value(tx.db, query, device, from_backup) or 0)
+
+
+def load_of(tx: Transaction, ids: Sequence[DeviceId]) -> tuple[int, int]:
+    """Return the copies and bytes that are in use on these devices, or about to be deleted."""
+    copies = size_bytes = 0
+    for device in cluster.require_devices(tx, ids):
+        count, total = tx.db.all(
+            f"SELECT count(*), sum({COPY_BYTES}) FROM copies JOIN extents ON id = extent"
+            " WHERE device = ?",
+            device.id,
+        )[0]
+        if device.is_up and not alarm.is_on(tx):
+            doomed = "SELECT count(*) FROM condemned WHERE device = ? AND backup < ?"
+            count += value(tx.db, doomed, device.id, backups.oldest(tx))
+        copies, size_bytes = copies + count, size_bytes + int(total or 0)
+    return copies, size_bytes
+
+
+def _absences(
+    tx: Transaction, nodes: Sequence[Node], listed: Sequence[Device], grace_s: float
+) -> Iterator[str]:
+    down = [node.name for node in nodes if node.state == "down"]
+    for name in down:
+        own = [device for device in listed if device.node == name]
+        yield f"node {name} is down{_outlook(tx, own, grace_s, f'node remove {name}')}"
+    for device in listed:
+        if not device.is_up and device.node not in down:
+            id = format_device_id(device.id)
+            state = f"has failed: {device.problem}" if device.problem else "is down"
+            outlook = _outlook(tx, [device], grace_s, f"device remove {id}")
+            yield f"device {id} on {device.node} {state}{outlook}"
+
+
+def _outlook(tx: Transaction, absent: Sequence[Device], grace_s: float, removal: str) -> str:
+    holding = [device for device in absent if _holds_copies(tx, device)]
+    if any(device.mode == DeviceMode.MAINTENANCE for device in absent):
+        return ", for maintenance"
+    if not holding:
+        return f"; it holds no data now, and `nvstore {removal}` forgets it"
+    waits = [grace_s - d.down_s for d in holding if d.state == DeviceState.DOWN and d.is_in_pool]
+    if waits and max(waits) > 0:
+        return f"; unless it returns, repair starts in {format_duration(round(max(waits)))}"
+    return "; its data is to be rebuilt elsewhere"
+
+
+def _notes(
+    tx: Transaction, nodes: Sequence[Node], listed: Sequence[Device], held_bytes: int
+) -> Iterator[str]:
+    for node in nodes:
+        if node.maintenance:
+            yield f"node {node.name} is in maintenance, and takes no new data"
+    for device in listed:
+        if device.mode == DeviceMode.DRAINING:
+            state = "draining" if _holds_copies(tx, device) else "drained, and can be removed"
+            yield f"device {format_device_id(device.id)} on {device.node} is {state}"
+    if held_bytes:
+        yield (
+            f"{format_size(held_bytes)} of deleted or moved data is kept for metadata backups;"
+            " `nvstore meta release` frees it"
+        )
+
+
+def _holds_copies(tx: Transaction, device: Device) -> bool:
+    return bool(value(tx.db, "SELECT 1 FROM copies WHERE device = ? LIMIT 1", device.id))

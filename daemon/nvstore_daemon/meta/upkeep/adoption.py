@@ -1,0 +1,85 @@
+"""Finding the copies that repair made after a restored backup was taken.
+
+A device knows the extent and the shard of each of its copies. So where the database names a copy
+that is gone, one that it does not name can take its place.
+"""
+
+from functools import partial
+
+import trio
+
+from nvstore.base.errors import Error, TryAgain
+from nvstore.protocol.extents import Copy, DeviceId
+from nvstore.protocol.upkeep import Check, Held, ListCopies
+from nvstore_daemon.meta.db import extents
+from nvstore_daemon.meta.db.database import all_in
+from nvstore_daemon.meta.db.extents import Stored
+from nvstore_daemon.meta.db.transaction import Transaction
+from nvstore_daemon.meta.ops import alarm, moves
+from nvstore_daemon.meta.ops.moves import Pool
+from nvstore_daemon.meta.upkeep import scrub
+from nvstore_daemon.meta.upkeep.crew import Crew
+
+
+class Adopter:
+    def __init__(self, crew: Crew) -> None:
+        self._crew = crew
+        self._searched: list[DeviceId] | None = None
+        self._searching = trio.Lock()
+
+    async def catch_up(self) -> None:
+        """While the alarm is on, search again whenever the devices that are up have changed."""
+        async with self._searching:
+            if not await self._crew.committer.read(alarm.is_on):
+                self._searched = None
+                return
+            up = [device.id for device in (await self._crew.pool(0)).by_id.values() if device.is_up]
+            if up == self._searched:
+                return
+            try:
+                for device in up:
+                    await self._find_missing(device)
+                for device in up:
+                    await self._search(device)
+            except Error as error:
+                raise TryAgain(f"the devices have not all been searched yet: {error}") from None
+            self._searched = up
+
+    async def _find_missing(self, device: DeviceId) -> None:
+        after = (await scrub.step(self._crew, device, b"", read=False)).after
+        while after:
+            after = (await scrub.step(self._crew, device, after, read=False)).after
+
+    async def _search(self, device: DeviceId) -> None:
+        crew, after = self._crew, b""
+        while page := (await crew.daemons.call(device, ListCopies(device, after))).copies:
+            after, pool = page[-1].key, await crew.pool()
+            for stored, new in await crew.committer.read(partial(_strays, device, page)):
+                for replaced in _places_for(pool, stored, new)[:1]:
+                    check = Check(device, (scrub.expected(stored.extent, new),), read=True)
+                    if not (await crew.daemons.call(device, check)).damage:
+                        await crew.committer.write(partial(_adopt, pool, stored, replaced, new))
+
+
+def _strays(device: DeviceId, page: tuple[Held, ...], tx: Transaction) -> list[tuple[Stored, Copy]]:
+    query = "SELECT key FROM copies WHERE device = ? AND key IN"
+    named = {key for (key,) in all_in(tx.db, query, [held.key for held in page], device)}
+    strays = [held for held in page if held.key not in named]
+    known = {one.extent.id: one for one in extents.load_stored(tx.db, {h.extent for h in strays})}
+    return [(known[h.extent], Copy(h.key, device, h.shard)) for h in strays if h.extent in known]
+
+
+def _places_for(pool: Pool, stored: Stored, new: Copy) -> list[Copy | None]:
+    """The copies that it could replace, with None for one that is lacking."""
+    extent = stored.extent
+    same = [copy for copy in extent.copies if copy.shard == new.shard]
+    if len(extent.copies) < stored.width and not (extent.parity_shards and same):
+        return [None]
+    gone = [copy for copy in same if copy.key in stored.damaged or not pool.is_up(copy)]
+    gone.sort(key=lambda copy: copy.key not in stored.damaged)
+    return [*gone]
+
+
+def _adopt(pool: Pool, stored: Stored, replaced: Copy | None, new: Copy, tx: Transaction) -> None:
+    if moves.replace(tx, pool, stored.extent.id, replaced, new):
+        tx.db.run("DELETE FROM condemned WHERE device = ? AND key = ?", new.device, new.key)

@@ -1,0 +1,139 @@
+"""Rewriting the live bytes of sparse extents and fragmented windows, and coding small extents."""
+
+import logging
+from dataclasses import dataclass, field
+from functools import partial
+
+import trio
+
+from nvstore.base.errors import Error
+from nvstore.protocol.extents import Extent, ExtentId
+from nvstore.protocol.layout import MIN_CODED_BYTES, Layout
+from nvstore.protocol.limits import EXTENT_BYTES
+from nvstore.protocol.upkeep import MAX_REPACK_PIECES, REPACK_KEYS, Piece, Repack
+from nvstore_daemon.meta.db.database import value
+from nvstore_daemon.meta.db.transaction import Transaction
+from nvstore_daemon.meta.ops import alarm, repacking
+from nvstore_daemon.meta.ops.moves import Pool
+from nvstore_daemon.meta.ops.repacking import Candidate, Window
+from nvstore_daemon.meta.upkeep.crew import Crew, breathe, keep_doing
+
+log = logging.getLogger(__name__)
+
+_SHUNNED_S = 600.0
+_NEARLY_FULL = 0.85
+"""Beyond this, clients are better served by free space than by a quiet drive."""
+_MOST_FAILURES = 3
+
+
+@dataclass(slots=True)
+class _Pack:
+    layout: Layout
+    pieces: list[Piece] = field(default_factory=list)
+    sources: list[Extent] = field(default_factory=list)
+    size_bytes: int = 0
+    urgent: bool = False
+
+    def add(self, candidate: Candidate) -> bool:
+        size_bytes = self.size_bytes + sum(piece.length for piece in candidate.pieces)
+        crowded = len(self.pieces) + len(candidate.pieces) > MAX_REPACK_PIECES
+        if self.pieces and (crowded or size_bytes > EXTENT_BYTES):
+            return False
+        self.pieces += candidate.pieces
+        self.sources += candidate.sources
+        self.size_bytes, self.urgent = size_bytes, self.urgent or candidate.urgent
+        return True
+
+
+class Compactor:
+    def __init__(self, crew: Crew) -> None:
+        self._crew = crew
+        self._shunned: dict[ExtentId, float] = {}
+        """Extents that could not be read, and until when they are left alone."""
+        self._packs = self._failures = self._turn_number = 0
+
+    async def run(self) -> None:
+        await keep_doing(self._turn)
+
+    async def _turn(self) -> float:
+        if not await self._crew.committer.read(_has_work):
+            return 0.5
+        started, packs_before, self._failures = trio.current_time(), self._packs, 0
+        self._shunned = {id: until for id, until in self._shunned.items() if until > started}
+        await self._compact_windows()
+        await self._compact_extents()
+        if self._packs > packs_before:
+            return 0.1
+        return min(max(0.5, 10 * (trio.current_time() - started)), 60.0)
+
+    async def _compact_windows(self) -> None:
+        after: Window | None = (0, 0, 0)
+        while after is not None and self._failures < _MOST_FAILURES:
+            pool, started = await self._crew.pool(), trio.current_time()
+            look = partial(
+                repacking.fragmented_windows, pool=pool, after=after, shunned=self._shunned
+            )
+            found, after = await self._crew.committer.write(look, short=False)
+            await breathe(started)
+            for candidate in found:
+                pack = _Pack(candidate.layout)
+                if pack.add(candidate) and _can_place(pool, candidate):
+                    await self._rewrite(pack)
+
+    async def _compact_extents(self) -> None:
+        packs: dict[int, _Pack] = {}
+        after: bytes | None = b""
+        while after is not None and self._failures < _MOST_FAILURES:
+            pool, started = await self._crew.pool(), trio.current_time()
+            look = partial(repacking.sparse_extents, pool=pool, after=after, shunned=self._shunned)
+            found, after = await self._crew.committer.write(look, short=False)
+            await breathe(started)
+            for one in filter(partial(_can_place, pool), found):
+                while not packs.setdefault(one.volume, _Pack(one.layout)).add(one):
+                    await self._rewrite(packs.pop(one.volume))
+        for pack in packs.values():
+            if pack.urgent or pack.size_bytes >= MIN_CODED_BYTES:
+                await self._rewrite(pack)
+
+    async def _rewrite(self, pack: _Pack) -> None:
+        try:
+            await self._try_rewrite(pack)
+        except Error as error:
+            log.info("compaction is put off: %s", error)
+            self._failures += 1
+
+    async def _try_rewrite(self, pack: _Pack) -> None:
+        crew, pool = self._crew, await self._crew.pool()
+        holders = [copy.device for source in pack.sources[:8] for copy in source.copies]
+        workers = [device for device in holders if crew.daemons.is_trusted(device)] or holders
+        self._turn_number += 1
+        worker = workers[self._turn_number % len(workers)]
+        if all(d.used_bytes < _NEARLY_FULL * d.capacity_bytes for d in pool.writable):
+            await crew.pace(worker, pack.size_bytes, holders)
+        with crew.reserve(REPACK_KEYS) as serial:
+            pieces, lease = tuple(pack.pieces), crew.open_keys[0]
+            request = Repack(pieces, tuple(pack.sources), pack.layout, lease, serial)
+            reply = await crew.daemons.call(worker, request)
+            if reply.extent is None:
+                self._shunned |= dict.fromkeys(reply.unreadable, trio.current_time() + _SHUNNED_S)
+                return
+            nodes = len({device.node for device in pool.present})
+            new, layout = reply.extent, pack.layout
+            await crew.committer.write(
+                lambda tx: repacking.repoint(tx, pieces, new, layout, nodes), short=False
+            )
+        self._packs += 1
+
+
+def _has_work(tx: Transaction) -> bool:
+    marked = "SELECT EXISTS (SELECT 1 FROM repacks) OR EXISTS (SELECT 1 FROM fragments)"
+    return bool(value(tx.db, marked)) and not alarm.is_on(tx)
+
+
+def _can_place(pool: Pool, candidate: Candidate) -> bool:
+    """A node that is only away for a while must not cost the moved bytes a copy."""
+    layout = candidate.layout
+    writable = len({device.node for device in pool.writable})
+    present = len({device.node for device in pool.present})
+    least = (layout.uncoded if candidate.urgent else layout).least_width
+    return writable >= max(least, min(layout.width, present))

@@ -1,0 +1,178 @@
+"""Giving extents the copies that they lack, the most endangered first. Draining is this too.
+
+It stores no state: each pass surveys the rows that point to trouble, and each move is planned
+again just before it is made, so a node that returns costs no more copying.
+"""
+
+import heapq
+import logging
+from collections.abc import AsyncIterator
+from functools import partial
+
+import trio
+
+from nvstore.base.errors import Error, Misplaced
+from nvstore.base.tasks import for_each
+from nvstore.protocol.extents import DeviceId, ExtentId
+from nvstore_daemon.meta.db import extents
+from nvstore_daemon.meta.db.extents import Stored
+from nvstore_daemon.meta.db.transaction import Transaction
+from nvstore_daemon.meta.ops import moves
+from nvstore_daemon.meta.ops.moves import Pool
+from nvstore_daemon.meta.ops.status import RepairState
+from nvstore_daemon.meta.upkeep.adoption import Adopter
+from nvstore_daemon.meta.upkeep.crew import Crew, breathe, keep_doing
+
+log = logging.getLogger(__name__)
+
+_PAGE_EXTENTS = 128
+_PASS_EXTENTS = 1 << 17
+_SHORTEST_PASS_S = 30.0
+"""A pass gives way to a new survey after this long, or after ten times its own survey."""
+_MOVES_PER_DEVICE = 2
+_MOST_MOVES = 128
+_FIRST_RETRY_S = 2.0
+_LONGEST_RETRY_S = 3600.0
+_MARKED = (
+    "SELECT DISTINCT extent FROM copies WHERE damaged = 1 AND extent > ? ORDER BY extent LIMIT ?",
+    "SELECT id FROM extents WHERE short = 1 AND id > ? ORDER BY id LIMIT ?",
+)
+
+
+class Repairer:
+    def __init__(self, crew: Crew, adopter: Adopter) -> None:
+        self.is_idle = False
+        self._crew = crew
+        self._adopter = adopter
+        self._retries: dict[ExtentId, tuple[float, float]] = {}
+        """When to try a failed extent again, and how long it last waited."""
+        self._signature: object = None
+        self._obstacle = self._failure = ""
+        self._bytes_per_s = 0.0
+        self._rest = trio.CancelScope()
+        self._waiters: list[trio.Event] = []
+
+    @property
+    def state(self) -> RepairState:
+        config, devices = self._crew.config, self._crew.daemons.map.devices
+        planned = config.repair_bytes_per_s * max(1, sum(device.takes_copies for device in devices))
+        return RepairState(config.repair_after_s, self._bytes_per_s or planned, self._obstacle)
+
+    async def run(self) -> None:
+        await keep_doing(self._turn)
+
+    async def settle(self) -> None:
+        """Return once all that needs repair now has been tried."""
+        self._retries.clear()
+        self._waiters.append(done := trio.Event())
+        self._rest.cancel()
+        await done.wait()
+
+    async def _turn(self) -> float:
+        waiters, self._rest = list(self._waiters), trio.CancelScope()
+        await self._adopter.catch_up()
+        pool, started = await self._crew.pool(0), trio.current_time()
+        if pool.signature != self._signature:
+            self._signature = pool.signature
+            self._retries.clear()
+        queue, stuck = await self._survey(pool)
+        survey_s = trio.current_time() - started
+        self.is_idle = not queue
+        if queue:
+            await self._work(queue, pool, max(_SHORTEST_PASS_S, 10 * survey_s))
+            return 0
+        self._bytes_per_s, self._obstacle = 0, stuck
+        for waiter in waiters:
+            self._waiters.remove(waiter)
+            waiter.set()
+        with self._rest:
+            await trio.sleep(min(max(1.0, 10 * survey_s), 60.0))
+        return 0
+
+    async def _survey(self, pool: Pool) -> tuple[list[ExtentId], str]:
+        """Return what can be repaired, in order, and what stands in the way of the rest."""
+        margins: dict[ExtentId, int] = {}
+        stuck, now = "", trio.current_time()
+        async for page in self._suspects(pool):
+            if outdated := [one.extent.id for one in page if one.short and not pool.is_short(one)]:
+                await self._crew.committer.write(partial(_review, pool=pool, ids=outdated))
+            for one in page:
+                if not any(pool.gaps(one)):
+                    continue
+                if not pool.is_reachable(one.extent):
+                    stuck = stuck or "some data has too few copies on devices that are up"
+                elif self._retries.get(one.extent.id, (now, 0))[0] > now:
+                    stuck = f"repair failed, and will try again: {self._failure}"
+                elif pool.plan(one) is None:
+                    stuck = "repair needs another node with room, so add a device or a node"
+                else:
+                    margins[one.extent.id] = pool.margin(one)
+            if len(margins) > 2 * _PASS_EXTENTS:
+                margins = {id: margins[id] for id in _most_endangered(margins)}
+        return _most_endangered(margins), stuck
+
+    async def _suspects(self, pool: Pool) -> AsyncIterator[list[Stored]]:
+        sources = [partial(_marked, query) for query in _MARKED]
+        for source in sources + [partial(_on_device, device) for device in pool.to_empty]:
+            after: bytes | None = b""
+            while after is not None:
+                started = trio.current_time()
+                page, after = await self._crew.committer.read(partial(source, after=after))
+                if page:
+                    yield page
+                    await breathe(started)
+
+    async def _work(self, queue: list[ExtentId], surveyed: Pool, longest_s: float) -> None:
+        started, moved_bytes, outdated = trio.current_time(), 0, False
+
+        async def repair(id: ExtentId) -> None:
+            nonlocal moved_bytes, outdated
+            if outdated:
+                return
+            pool = await self._crew.pool()
+            late = trio.current_time() - started > longest_s
+            outdated = late or (pool is not surveyed and pool.signature != self._signature)
+            found = await self._crew.committer.read(lambda tx: extents.load_stored(tx.db, [id]))
+            if not found or not (move := pool.plan(found[0])):
+                return
+            try:
+                await self._crew.move(move)
+            except Error as error:
+                self._put_off(id, error)
+                return
+            self._retries.pop(id, None)
+            moved_bytes += move.extent.shard_bytes
+            self._bytes_per_s = moved_bytes / max(trio.current_time() - started, 0.001)
+            self._obstacle = ""
+
+        await for_each(repair, queue, min(_MOVES_PER_DEVICE * len(surveyed.writable), _MOST_MOVES))
+        log.info("repair made %d bytes of copies, with %d extents in need", moved_bytes, len(queue))
+
+    def _put_off(self, id: ExtentId, error: Error) -> None:
+        if not isinstance(error, Misplaced) and str(error) != self._failure:
+            log.warning("cannot repair extent %s: %s", id.hex(), error)
+        self._failure = str(error)
+        if len(self._retries) >= _PASS_EXTENTS:
+            del self._retries[next(iter(self._retries))]
+        wait_s = min(2 * self._retries.get(id, (0, _FIRST_RETRY_S / 2))[1], _LONGEST_RETRY_S)
+        self._retries[id] = (trio.current_time() + wait_s, wait_s)
+
+
+def _most_endangered(margins: dict[ExtentId, int]) -> list[ExtentId]:
+    return heapq.nsmallest(_PASS_EXTENTS, margins, key=margins.__getitem__)
+
+
+def _marked(query: str, tx: Transaction, after: bytes) -> tuple[list[Stored], bytes | None]:
+    ids = [id for (id,) in tx.db.all(query, after, _PAGE_EXTENTS)]
+    return extents.load_stored(tx.db, ids), ids[-1] if len(ids) == _PAGE_EXTENTS else None
+
+
+def _on_device(
+    device: DeviceId, tx: Transaction, after: bytes
+) -> tuple[list[Stored], bytes | None]:
+    page = moves.on_device(tx, device, after, _PAGE_EXTENTS)
+    return [one for one, _ in page], page[-1][1].key if len(page) == _PAGE_EXTENTS else None
+
+
+def _review(tx: Transaction, pool: Pool, ids: list[ExtentId]) -> None:
+    moves.review(tx, pool, extents.load_stored(tx.db, ids))

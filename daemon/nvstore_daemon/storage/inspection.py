@@ -1,0 +1,91 @@
+"""Checking a device's copies against what the metadata server expects, and listing them."""
+
+import bisect
+import contextlib
+from collections.abc import Iterator, Sequence
+
+from nvstore.base.checksum import BLOCK_BYTES, CHECKSUM_BYTES, block_checksums
+from nvstore.base.errors import CopyMissing, Corrupt, InvalidArgument
+from nvstore.protocol.extents import DeviceId, Key, digest_of
+from nvstore.protocol.upkeep import Check, Checked, Damage, Expected, Held, Holdings, ListCopies
+from nvstore.rpc.server import Call
+from nvstore_daemon.storage.devices import Devices
+from nvstore_daemon.storage.format.records import MAX_COPY_BLOCKS
+from nvstore_daemon.storage.store import Store
+
+_PAGE_COPIES = 1024
+
+
+class Inspector:
+    def __init__(self, devices: Devices) -> None:
+        self._devices = devices
+        self._listings: dict[DeviceId, list[Key]] = {}
+
+    async def check(self, call: Call, request: Check) -> Checked:
+        store = self._devices.require(request.device)
+        if request.renew_index:
+            await store.renew_index()
+        damage, present = [], []
+        for copy in request.copies:
+            found = store.describe(copy.key)
+            identity = (copy.extent, copy.shard, copy.size_blocks)
+            if found and (found.extent, found.shard, found.size_blocks) == identity:
+                present.append(copy)
+            else:
+                damage.append(Damage(copy.key))
+        if request.read and present:
+            buffer = await call.borrow(MAX_COPY_BLOCKS * BLOCK_BYTES)
+            for batch in _batches(present):
+                damage += await _read(store, batch, buffer)
+        return Checked(tuple(damage))
+
+    async def list_copies(self, call: Call, request: ListCopies) -> Holdings:
+        store = self._devices.require(request.device)
+        if not request.after:
+            store.begin_inventory()
+        if not request.after or store.id not in self._listings:
+            self._listings[store.id] = sorted(store.keys)
+        keys, held = self._listings[store.id], list[Held]()
+        for index in range(bisect.bisect(keys, request.after), len(keys)):
+            if found := store.describe(keys[index]):
+                held.append(Held(keys[index], found.extent, found.shard))
+            if len(held) == _PAGE_COPIES:
+                break
+        if not held:
+            del self._listings[store.id]
+        return Holdings(tuple(held))
+
+
+def _batches(copies: Sequence[Expected]) -> Iterator[list[Expected]]:
+    batch, room_blocks = list[Expected](), MAX_COPY_BLOCKS
+    for copy in copies:
+        if copy.size_blocks > room_blocks:
+            yield batch
+            batch, room_blocks = [], MAX_COPY_BLOCKS
+        batch.append(copy)
+        room_blocks -= copy.size_blocks
+    yield batch
+
+
+async def _read(store: Store, batch: list[Expected], buffer: memoryview) -> list[Damage]:
+    wanted, rest = [], buffer
+    for copy in batch:
+        size_bytes = copy.size_blocks * BLOCK_BYTES
+        wanted.append((copy.key, 0, rest[:size_bytes]))
+        rest = rest[size_bytes:]
+    with contextlib.suppress(CopyMissing, Corrupt, InvalidArgument):
+        stored = await store.get_many(wanted, cached=False)
+        found = map(_compare, batch, stored, (data for _, _, data in wanted))
+        return list(filter(None, found))
+    if len(batch) == 1:
+        return [Damage(batch[0].key)]
+    return [damage for copy in batch for damage in await _read(store, [copy], buffer)]
+
+
+def _compare(copy: Expected, stored: bytes, data: memoryview) -> Damage | None:
+    if digest_of(stored) != copy.digest:
+        return Damage(copy.key)
+    if (actual := block_checksums([data], copy.extent, copy.shard)) == stored:
+        return None
+    differing = (at // CHECKSUM_BYTES for at in range(len(stored)) if stored[at] != actual[at])
+    return Damage(copy.key, tuple(dict.fromkeys(differing)))

@@ -1,0 +1,99 @@
+"""What the metadata server asks of a storage daemon, to heal and tidy the cluster."""
+
+from nvstore.protocol.codec import record
+from nvstore.protocol.extents import DeviceId, Extent, ExtentId, Key, LeaseId
+from nvstore.protocol.layout import Layout
+from nvstore.protocol.request import Access, Done, Effect, Request, request
+
+REPACK_KEYS = 1024
+MAX_REPACK_PIECES = 2048
+
+
+@request(4, Access.ADMIN, Effect.REPEATABLE)
+class Rebuild(Request[Done]):
+    """Store a shard under a new key, read from a copy of it or decoded from the others.
+
+    Fails with Corrupt unless the result matches the extent's digest.
+    """
+
+    device: DeviceId
+    key: Key
+    extent: Extent
+    shard: int
+
+
+@record
+class Piece:
+    extent: ExtentId
+    offset: int
+    length: int
+
+
+@record
+class Repacked:
+    extent: Extent | None
+    unreadable: tuple[ExtentId, ...] = ()
+    """The sources that stood in the way, if there is no extent."""
+
+
+@request(5, Access.ADMIN, Effect.REPEATABLE)
+class Repack(Request[Repacked]):
+    """Store these pieces, one after another, as a new extent. It may use REPACK_KEYS keys."""
+
+    pieces: tuple[Piece, ...]
+    sources: tuple[Extent, ...]
+    layout: Layout
+    lease: LeaseId
+    first_serial: int
+
+
+@record
+class Expected:
+    key: Key
+    extent: ExtentId
+    shard: int
+    size_blocks: int
+    digest: bytes
+
+
+@record
+class Damage:
+    key: Key
+    blocks: tuple[int, ...] = ()
+    """Empty if none of the copy can be read."""
+
+
+@record
+class Checked:
+    damage: tuple[Damage, ...]
+
+
+@request(6, Access.ADMIN)
+class Check(Request[Checked]):
+    """See that the device has these copies and, with `read`, that every block is intact."""
+
+    device: DeviceId
+    copies: tuple[Expected, ...]
+    read: bool
+    renew_index: bool = False
+    """First write the index log and the superblocks anew, which mends any damage to them."""
+
+
+@record
+class Held:
+    key: Key
+    extent: ExtentId
+    shard: int
+
+
+@record
+class Holdings:
+    copies: tuple[Held, ...]
+
+
+@request(7, Access.ADMIN)
+class ListCopies(Request[Holdings]):
+    """The next copies in order of key, or none at the end. Starting also starts an inventory."""
+
+    device: DeviceId
+    after: bytes
