@@ -15,6 +15,9 @@ SUITES = {
     "growth": ("small_files", "run_growth"),
     "pytorch": ("pytorch", "run"),
     "ranks": ("ranks", "run"),
+    "healing": ("healing", "run"),
+    "restart": ("healing", "run_restart"),
+    "block": ("block", "run"),
 }
 
 

@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from nvstore.api.checkpoint import Checkpoint
     from nvstore.api.cluster import Cluster, connect
     from nvstore.api.directory import Directory
+    from nvstore.api.disk import Disk
     from nvstore.api.file import File
     from nvstore.api.mounted import MountedCheckpoint, checkpoint, latest_checkpoint
     from nvstore.api.volume import Volume
@@ -44,6 +45,7 @@ _API_MODULES = {
     "Checkpoint": "checkpoint",
     "Cluster": "cluster",
     "Directory": "directory",
+    "Disk": "disk",
     "File": "file",
     "MountedCheckpoint": "mounted",
     "Volume": "volume",
@@ -54,7 +56,7 @@ _API_MODULES = {
 
 __all__ = [
     "AccessDenied", "AlreadyExists", "BadConfig", "Busy", "Checkpoint", "CheckpointAborted",
-    "Cluster", "Corrupt", "Directory", "Error", "File", "InvalidArgument", "IsADirectory",
+    "Cluster", "Corrupt", "Directory", "Disk", "Error", "File", "InvalidArgument", "IsADirectory",
     "LeaseEnded", "MountedCheckpoint", "NoSpace", "NotADirectory", "NotEmpty", "NotFound",
     "NotPermitted", "QuotaExceeded", "ReadOnly", "Sealed", "Stale", "Unavailable", "Volume",
     "WrongKey", "__version__", "checkpoint", "connect", "latest_checkpoint",

@@ -54,7 +54,7 @@ def test_a_dead_drive_a_whole_host_and_the_database_are_replaced(own_cluster):
     eventually(lambda: cluster.admin.status().health == "ok")
 
     cli("node", "maintenance", "node2", "on")
-    assert "could not be read" in cli.fails("node", "maintenance", "node3", "on")
+    assert "too few nodes" in cli.fails("node", "maintenance", "node3", "on")
     cli("node", "maintenance", "node2", "off")
     cli("node", "drain", "node2")
     cluster.kill("node2")

@@ -26,6 +26,7 @@ _MODULES = {
     "checkpoint": "checkpoint",
     "volume": "volume",
     "snapshot": "snapshot",
+    "block": "block",
     "local": "local",
     "cluster": "cluster",
     "node": "node",
