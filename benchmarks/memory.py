@@ -19,15 +19,15 @@ def run(bench: Bench) -> list[Row]:
         write_file(mount / "large", source, _CHUNKS)
         read_file(mount / "large", target, _CHUNKS)
         assert source.cast("Q") == target.cast("Q"), "the bytes read differ from those written"
-        storage = max(_peak_mib(cluster.pid(node)) for node in cluster.nodes)
+        storage = max(peak_mib(cluster.pid(node)) for node in cluster.nodes)
         return [
-            Row("Peak memory of the mount", "MiB", _peak_mib(cluster.mount_pid(mount))),
+            Row("Peak memory of the mount", "MiB", peak_mib(cluster.mount_pid(mount))),
             Row("Peak memory of a storage daemon", "MiB", storage),
-            Row("Peak memory of the metadata server", "MiB", _peak_mib(cluster.pid("meta1"))),
+            Row("Peak memory of the metadata server", "MiB", peak_mib(cluster.pid("meta1"))),
         ]
 
 
-def _peak_mib(pid: int) -> float:
+def peak_mib(pid: int) -> float:
     found = re.search(r"VmHWM:\s*(\d+) kB", Path(f"/proc/{pid}/status").read_text())
     assert found is not None
     return int(found[1]) / 1024

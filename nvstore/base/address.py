@@ -8,6 +8,8 @@ from nvstore.base.text import quoted
 
 META_PORT = 7420
 STORAGE_PORT = 7421
+META_METRICS_PORT = 7422
+STORAGE_METRICS_PORT = 7423
 
 _SPELLING = re.compile(r"(?:\[([0-9A-Za-z:.%]+)\]|([A-Za-z0-9_.-]{1,253}))(?::([0-9]{1,5}))?")
 

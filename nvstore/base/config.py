@@ -24,11 +24,12 @@ _REQUIRED: Any = object()
 class ConfigFile:
     """The keys of one file. Every error names the file, the key and the fix."""
 
-    def __init__(self, path: Path, keys: Sequence[str]) -> None:
+    def __init__(self, path: Path, keys: Sequence[str] | None) -> None:
+        """Without `keys`, any is accepted: the file is another program's to check."""
         self.path = path
         self._values = _parse(path)
         for key in self._values:
-            if key not in keys:
+            if keys is not None and key not in keys:
                 close = difflib.get_close_matches(key.lower(), keys, n=1)
                 fix = f"did you mean '{close[0]}'?" if close else f"the keys are {', '.join(keys)}"
                 raise self.error(key, f"unknown key; {fix}")

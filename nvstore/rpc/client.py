@@ -17,6 +17,7 @@ from nvstore.protocol.frames import NO_ORIGIN, Header, Kind, Origin, pack_frame
 from nvstore.protocol.request import Failure, Request
 from nvstore.rpc import handshake
 from nvstore.rpc.framing import FramedStream
+from nvstore.rpc.meter import Meter
 from nvstore.rpc.transport import Network, Stream, TcpNetwork
 
 R = TypeVar("R")
@@ -32,6 +33,7 @@ class Endpoint:
     cluster: ClusterFile
     network: Network = field(default_factory=TcpNetwork)
     system: System = field(default_factory=System)
+    meter: Meter | None = None
 
 
 @dataclass(slots=True)
@@ -156,7 +158,21 @@ class Channel:
         connection = self._connection
         if connection is None or connection.failure is not None:
             connection = await self._connect()
-        reply: R = await connection.call(request, origin, payload, into)
+        reply: R
+        if (meter := self._endpoint.meter) is None:
+            reply = await connection.call(request, origin, payload, into)
+            return reply
+        name, started, sent_bytes = (
+            type(request).__name__,
+            trio.current_time(),
+            sum(map(len, payload)),
+        )
+        try:
+            reply = await connection.call(request, origin, payload, into)
+        except Error as error:
+            meter.called(name, trio.current_time() - started, sent_bytes, 0, type(error).__name__)
+            raise
+        meter.called(name, trio.current_time() - started, sent_bytes, sum(map(len, into)), "")
         return reply
 
     async def local_host(self) -> str:

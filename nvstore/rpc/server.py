@@ -163,6 +163,8 @@ class _Connection:
             self._in_frame = False
 
     async def _answer(self, number: int, handler: Handler, call: Call, request: object) -> None:
+        meter, failure = self._server.endpoint.meter, ""
+        started = trio.current_time() if meter else 0.0
         try:
             try:
                 body = codec.encode(await handler(call, request))
@@ -170,6 +172,13 @@ class _Connection:
                 frame = pack_frame(Kind.REPLY, number, body, sum(map(len, payload)))
             except Exception as error:
                 frame, payload = pack_frame(Kind.FAILURE, number, _describe(error, request)), ()
+                failure = type(error).__name__ if isinstance(error, Error) else "Error"
+            if meter:
+                seconds, sizes = (
+                    trio.current_time() - started,
+                    (len(call.payload), sum(map(len, payload))),
+                )
+                meter.served(type(request).__name__, seconds, *sizes, failure)
             await self._frames.send(frame, payload)
         except Unreachable:
             pass  # The receiving task finds the stream closed, and ends the connection.

@@ -21,10 +21,6 @@ _HOST = "127.0.0.1"
 _PORTS = range(10000, 32768)
 _RELEASE_WAIT_S = 5.0
 _STOP_WAIT_S = 10.0
-_KEYS = {
-    "meta": ("cluster", "listen", "database"),
-    "storage": ("cluster", "node", "rack", "listen", "advertise", "devices", "buffer"),
-}
 
 
 class LocalDaemon:
@@ -38,7 +34,7 @@ class LocalDaemon:
         self._log_offset = 0
 
     def config(self) -> ConfigFile:
-        return ConfigFile(self.config_path, _KEYS[self.role])
+        return ConfigFile(self.config_path, None)
 
     def address(self) -> Address:
         return self.config().get("listen", Address.parse)

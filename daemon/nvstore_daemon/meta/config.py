@@ -3,12 +3,13 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from nvstore.base.address import META_PORT, Address
+from nvstore.base.address import META_METRICS_PORT, META_PORT, Address
 from nvstore.base.cluster_file import ClusterFile
 from nvstore.base.config import ConfigFile
 from nvstore.base.errors import InvalidArgument
 from nvstore.base.text import printable
 from nvstore.base.units import MIB, parse_duration, parse_size
+from nvstore_daemon.settings import read_metrics_address
 
 _EVERYWHERE = Address("0.0.0.0", META_PORT)
 _UPKEEP_KEYS = (
@@ -35,10 +36,11 @@ class MetaConfig:
     listen: Address
     database: Path
     upkeep: UpkeepConfig = field(default_factory=UpkeepConfig)
+    metrics: Address | None = None
 
     @classmethod
     def load(cls, path: Path) -> "MetaConfig":
-        file = ConfigFile(path, ["cluster", "listen", "database", *_UPKEEP_KEYS])
+        file = ConfigFile(path, ["cluster", "listen", "database", "metrics", *_UPKEEP_KEYS])
 
         def database(text: str) -> Path:
             if "://" in text:
@@ -46,11 +48,13 @@ class MetaConfig:
             _require_directory(file.beside(text).parent)
             return file.beside(text)
 
+        listen = file.get("listen", lambda text: Address.parse(text, META_PORT), _EVERYWHERE)
         return cls(
             ClusterFile.load(file.get("cluster", file.beside, None)),
-            file.get("listen", lambda text: Address.parse(text, META_PORT), _EVERYWHERE),
+            listen,
             file.get("database", database),
             _read_upkeep(file),
+            read_metrics_address(file, listen, META_PORT, META_METRICS_PORT),
         )
 
 

@@ -17,6 +17,7 @@ from nvstore_daemon.meta.ops import (
     paths,
     rounds,
     snapshots,
+    watching,
 )
 from nvstore_daemon.meta.ops import blocks as block_ops
 from nvstore_daemon.meta.ops import leases as lease_ops
@@ -81,6 +82,7 @@ OPERATIONS: dict[type[Request[Any]], Operation] = {
     checkpoints.ShowCheckpoint: catalog.show,
     checkpoints.DeleteCheckpoint: catalog.delete,
     checkpoints.PinCheckpoint: catalog.pin,
+    **watching.OPERATIONS,
 }
 
 SLOW_READS = {checkpoints.ShowCheckpoint, files.Seek}

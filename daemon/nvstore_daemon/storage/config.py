@@ -3,13 +3,14 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from nvstore.base.address import STORAGE_PORT, Address
+from nvstore.base.address import STORAGE_METRICS_PORT, STORAGE_PORT, Address
 from nvstore.base.cluster_file import ClusterFile
 from nvstore.base.config import ConfigFile
 from nvstore.base.errors import InvalidArgument
 from nvstore.base.text import printable
 from nvstore.base.units import MIB, format_size, parse_size
 from nvstore.protocol.limits import EXTENT_BYTES, check_label
+from nvstore_daemon.settings import read_metrics_address
 
 WILDCARD_HOSTS = ("0.0.0.0", "::")
 MAX_DEVICES = 256
@@ -29,16 +30,19 @@ class StorageConfig:
     advertise: tuple[Address, ...] = ()
     """Port 0 stands for the port that the daemon listens on."""
     buffer_bytes: int = _DEFAULT_BUFFER_BYTES
+    metrics: Address | None = None
 
     @classmethod
     def load(cls, path: Path) -> "StorageConfig":
-        keys = ["cluster", "node", "rack", "listen", "advertise", "devices", "buffer"]
+        keys = ["cluster", "node", "rack", "listen", "advertise", "devices", "buffer", "metrics"]
         file = ConfigFile(path, keys)
+        listen = file.get("listen", lambda at: Address.parse(at, STORAGE_PORT), _DEFAULT_LISTEN)
         return cls(
             node=file.get("node", lambda name: check_label("node", name)),
             devices=_read_devices(file),
             rack=file.get("rack", lambda name: name and check_label("rack", name), ""),
-            listen=file.get("listen", lambda at: Address.parse(at, STORAGE_PORT), _DEFAULT_LISTEN),
+            listen=listen,
+            metrics=read_metrics_address(file, listen, STORAGE_PORT, STORAGE_METRICS_PORT),
             advertise=file.get_list("advertise", _parse_advertised, ()),
             buffer_bytes=file.get("buffer", _parse_buffer, _DEFAULT_BUFFER_BYTES),
             cluster=ClusterFile.load(file.get("cluster", file.beside, None)),
