@@ -21,6 +21,8 @@ from nvstore.protocol.limits import WINDOW_BYTES
 log = logging.getLogger(__name__)
 
 _REMEMBERED_READS = 8
+_MAP_CAPACITY = 1 << 18
+"""More than a file gets, since the process serves nothing else."""
 
 
 async def attach(filesystem: FileSystem, writable: bool, force: bool, place: str) -> "Disk":
@@ -48,6 +50,7 @@ class Disk:
         self._metadata = filesystem.metadata
         self._handle = handle
         self._file = handle.file
+        self._file.reader.map_capacity = _MAP_CAPACITY
         self._lease = lease
         self._small = SmallReads(filesystem.devices, filesystem.nursery, self._start_careful_read)
         self._recent_ends: deque[int] = deque(maxlen=_REMEMBERED_READS)
@@ -122,6 +125,8 @@ class Disk:
             except Error:
                 self._handle.check()
                 raise
+            attr = done.facts.attrs[0]
+            self._file.reader.follow_hole(attr, done.previous_version, offset, done.end)
             offset = done.end
 
     async def allocation(self, offset: int, length: int, limit: int) -> tuple[Span, ...]:
@@ -139,7 +144,7 @@ class Disk:
             raise ReadOnly("the volume is attached read-only")
 
     def _start_small_read(self, attr: Attr, offset: int, length: int, deliver: Deliver) -> bool:
-        located = self._file.reader._find(attr, offset, offset + length)
+        located = self._file.reader.find(attr, offset, offset + length)
         if located == []:
             deliver(bytes(length))
             return True

@@ -4,10 +4,12 @@ import trio
 
 from nvstore.base.errors import CopyMissing, Corrupt, DeviceFailed, Unreachable
 from nvstore.base.tasks import for_each
+from nvstore.base.units import KIB
 from nvstore.extents.devices import Devices
 from nvstore.extents.get import fetch
+from nvstore.extents.scattered import Range, fetch_all
 from nvstore.fs.metadata import Metadata
-from nvstore.fs.slice_map import SliceMap
+from nvstore.fs.slice_map import DEFAULT_CAPACITY, SliceMap
 from nvstore.protocol.extents import Extent
 from nvstore.protocol.files import Attr, Committed, FileMap, GetMap
 from nvstore.protocol.limits import WINDOW_BYTES
@@ -16,7 +18,10 @@ from nvstore.rpc.patience import persist
 
 _MAP_AHEAD_BYTES = 256 * WINDOW_BYTES
 _WINDOWS_AT_ONCE = 8
-_SLICES_AT_ONCE = 32
+_FEW_SLICES = 16
+"""More than this are read in batches."""
+_SMALL_BYTES = 64 * KIB
+_MISSES_PER_LOAD = 256
 _DOUBT_EVERY_S = 5.0
 _ZEROS = memoryview(bytes(WINDOW_BYTES))
 
@@ -25,6 +30,8 @@ _Located = list[tuple[Slice, Extent]]
 
 class Reader:
     def __init__(self, metadata: Metadata, devices: Devices) -> None:
+        self.map_capacity = DEFAULT_CAPACITY
+        self._misses = 0
         self._metadata = metadata
         self._devices = devices
         self._map = SliceMap(0)
@@ -60,12 +67,32 @@ class Reader:
             self._map.apply(committed.slices, extents)
             self._map.version, self._size = attr.data_version, attr.size
 
+    def follow_hole(self, attr: Attr, previous_version: int, start: int, end: int) -> None:
+        if self._map.version == previous_version:
+            self._map.punch(start, end)
+            self._map.version, self._size = attr.data_version, attr.size
+
+    def find(self, attr: Attr, start: int, end: int) -> _Located | None:
+        """Return the slices of a range, if that takes no request."""
+        attr = self._metadata.cache.attr(attr.inode) or attr  # A long read may have seen a newer.
+        if self._map.version != attr.data_version:
+            small = self._metadata.cache.small_map(attr)
+            if small is None and attr.stored_bytes:
+                return None
+            self._map, self._size = SliceMap(attr.data_version, self.map_capacity), attr.size
+            if small is not None:
+                self._map.load(small.start, small.end, small.slices, small.extents)
+        found = self._map.find(start, end) if attr.stored_bytes else []
+        return None if found is None else [(one, self._map.extents[one.extent]) for one in found]
+
     async def _read(self, attr: Attr, start: int, into: memoryview) -> int:
         end = start + len(into)
-        located = self._find(attr, start, end)
+        located = self.find(attr, start, end)
+        if located is None and self._map.overflowed and len(into) <= _SMALL_BYTES:
+            located = await self._ask_for_range_alone(attr, start, end)
         if located is None:
             async with self._mapping:
-                located = self._find(attr, start, end)
+                located = self.find(attr, start, end)
                 if located is None:
                     located = await self._ask(attr, start, end)
         try:
@@ -99,17 +126,18 @@ class Reader:
 
         return await persist(attempt, self._devices.io_timeout_s, "every copy of the data")
 
-    def _find(self, attr: Attr, start: int, end: int) -> _Located | None:
-        attr = self._metadata.cache.attr(attr.inode) or attr  # A long read may have seen a newer.
-        if self._map.version != attr.data_version:
-            small = self._metadata.cache.small_map(attr)
-            if small is None and attr.stored_bytes:
-                return None
-            self._map, self._size = SliceMap(attr.data_version), attr.size
-            if small is not None:
-                self._map.load(small.start, small.end, small.slices, small.extents)
-        found = self._map.find(start, end) if attr.stored_bytes else []
-        return None if found is None else [(one, self._map.extents[one.extent]) for one in found]
+    async def _ask_for_range_alone(self, attr: Attr, start: int, end: int) -> _Located | None:
+        """Whole windows would be dropped again unused. A few misses still load them, so that the
+        map comes to hold what is read most."""
+        self._misses += 1
+        if not self._misses % _MISSES_PER_LOAD:
+            return None
+        facts = await self._metadata.call(GetMap(attr.inode, start, end))
+        found = facts.maps[0]
+        if found.end < end or found.data_version != self._map.version:
+            return None
+        extents = {extent.id: extent for extent in found.extents}
+        return [(piece.within(start, end), extents[piece.extent]) for piece in found.slices]
 
     async def _ask(self, attr: Attr, start: int, end: int) -> _Located:
         first, needed = window_start(start), windows(start, end)[-1] + WINDOW_BYTES
@@ -124,7 +152,7 @@ class Reader:
         extents = {extent.id: extent for part in parts for extent in part.extents}
         version, self._size = parts[-1].data_version, facts.attrs[0].size
         if self._map.version != version:
-            self._map = SliceMap(version)
+            self._map = SliceMap(version, self.map_capacity)
         if parts[0].data_version == version:
             self._map.load(first, parts[-1].end, slices, extents.values())
         return [
@@ -149,7 +177,16 @@ class Reader:
 
         if len(located) > 1:
             located = _joined(located)
-        await for_each(read_slice, located, min(len(located), _SLICES_AT_ONCE))
+        if len(located) <= _FEW_SLICES:
+            await for_each(read_slice, located, len(located))
+            return len(into)
+        ranges = [
+            Range(extent, piece.extent_offset, part)
+            for piece, extent in located
+            if (part := into[piece.offset - start : piece.end - start])
+        ]
+        for error in (await fetch_all(self._devices, ranges)).values():
+            raise error.again()
         return len(into)
 
 

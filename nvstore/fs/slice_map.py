@@ -8,16 +8,19 @@ from nvstore.protocol.extents import Extent, ExtentId
 from nvstore.protocol.limits import WINDOW_BYTES
 from nvstore.protocol.slices import Slice, window_start, windows
 
-_MAX_WEIGHT = 1 << 15
-"""Windows, slices and extents together. Past this the map starts afresh."""
+DEFAULT_CAPACITY = 1 << 15
+"""Windows, slices and extents together. Past this, the windows loaded longest ago are dropped."""
 
 _start_of = operator.attrgetter("offset")
+_extent_of = operator.attrgetter("extent")
 _end_of = operator.attrgetter("end")
 
 
 class SliceMap:
-    def __init__(self, version: int) -> None:
+    def __init__(self, version: int, capacity: int = DEFAULT_CAPACITY) -> None:
         self.version = version
+        self.overflowed = False
+        self._capacity = capacity
         self.extents: dict[ExtentId, Extent] = {}
         self._windows: dict[int, list[Slice]] = {}
         self._weight = 0
@@ -30,6 +33,8 @@ class SliceMap:
         loaded: dict[int, list[Slice]] = {window: [] for window in windows(start, end)}
         for piece in slices:
             loaded[window_start(piece.offset)].append(piece)
+        for window in loaded:
+            self._windows.pop(window, None)
         self._windows.update(loaded)
         self.extents.update((extent.id, extent) for extent in extents)
         self._weight += sum(1 + 2 * len(window) for window in loaded.values())
@@ -37,6 +42,8 @@ class SliceMap:
     def apply(self, slices: Iterable[Slice], extents: Iterable[Extent]) -> None:
         """Follow a commit, as the server did, in the windows that are known."""
         self._make_room()
+        if not self._windows:
+            return
         offered = {extent.id: extent for extent in extents}
         for piece in (part for whole in slices for part in whole.by_window()):
             window = self._windows.get(window_start(piece.offset))
@@ -47,6 +54,13 @@ class SliceMap:
             window[low:high] = sorted([*kept, piece], key=_start_of)
             self.extents[piece.extent] = offered[piece.extent]
             self._weight += 2
+
+    def punch(self, start: int, end: int) -> None:
+        spanned = windows(start, end)
+        for offset in spanned if len(spanned) < len(self._windows) else self._windows:
+            if offset in spanned and (window := self._windows.get(offset)):
+                low, high = _span(window, start, end)
+                window[low:high] = [p for old in window[low:high] for p in old.outside(start, end)]
 
     def find(self, start: int, end: int) -> list[Slice] | None:
         """Return the slices of a range, cut to it, or None unless all its windows are known."""
@@ -60,8 +74,21 @@ class SliceMap:
         return found
 
     def _make_room(self) -> None:
-        if self._weight > _MAX_WEIGHT:
-            self._windows, self.extents, self._weight = {}, {}, 0
+        """The weight is a bound until it is counted here, which also drops unused extents."""
+        if self._weight <= self._capacity:
+            return
+        kept: list[tuple[int, list[Slice]]] = []
+        used: set[ExtentId] = set()
+        rows = 0
+        for offset, window in reversed(self._windows.items()):
+            if rows + len(used) > self._capacity * 3 // 4:
+                self.overflowed = True
+                break
+            kept.append((offset, window))
+            used.update(map(_extent_of, window))
+            rows += 1 + len(window)
+        self._windows, self._weight = dict(reversed(kept)), rows + len(used)
+        self.extents = {extent: self.extents[extent] for extent in used}
 
 
 def _span(window: list[Slice], start: int, end: int) -> tuple[int, int]:

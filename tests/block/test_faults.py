@@ -8,6 +8,8 @@ from nvstore.base.tasks import Promise
 from nvstore.base.units import GIB, KIB, MIB
 from nvstore.fs.disk import attach
 from nvstore.protocol.blocks import DISK_INODE, Discard
+from nvstore.protocol.extents import Get
+from nvstore.protocol.files import GetMap
 from nvstore.protocol.volumes import CreateSnapshot, CreateVolume
 from tests.simulation.cluster import NODES
 from tests.simulation.runner import simulated
@@ -79,6 +81,28 @@ async def test_writes_discards_and_snapshots_match_a_model_through_restarts(sim,
     await sim.restart("meta", *NODES)
     for name, expected in (snapshots | {"vm": model}).items():
         assert await read((await attached(sim, name))[1], 0, len(model)) == expected, name
+
+
+@simulated
+async def test_a_map_too_large_to_keep_is_read_in_small_ranges_and_in_batches(sim):
+    await create(sim)
+    client, disk = await attached(sim)
+    client.fs.files[DISK_INODE].reader.map_capacity = 100
+    data = {sim.random.randrange(40) * 4 * MIB + n * 100: b"%4d" % n for n in range(1000)}
+    for offset, piece in data.items():
+        await disk.write(offset, piece)
+        if sim.random.random() < 0.1:
+            assert await read(disk, offset, 4) == piece
+    asked = sim.network.record(GetMap)
+    for offset, piece in data.items():
+        assert await read(disk, offset, 5) == piece + b"\0"
+    assert 100 < len(asked) <= len(data)
+    singly = sim.network.record(Get)
+    for window in range(0, 160 * MIB, 4 * MIB):
+        found = await read(disk, window, 100_000)
+        own = {at - window: piece for at, piece in data.items() if 0 <= at - window < 4 * MIB}
+        assert {at: found[at : at + 4] for at in own} == own
+    assert len(singly) < len(data) // 2
 
 
 @simulated

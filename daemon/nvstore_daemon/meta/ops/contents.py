@@ -34,21 +34,18 @@ def commit(tx: Transaction, request: Commit) -> Committed:
     admission.admit(tx, request.extents, request.slices)
     size, grown = attr.size, 0
     placed: list[Slice] = []
-    beyond_end: list[Slice] = []
+    overwrites = False
     for piece in request.slices:
         if piece.offset == APPEND:
             piece = piece.at(size)
         _check_range(piece.offset, piece.length)
-        if piece.offset < size:
-            slices.insert(tx, attr.inode, beyond_end)
-            beyond_end.clear()
-            grown -= slices.punch(tx, attr.inode, piece.offset, piece.end)
-            slices.insert(tx, attr.inode, [piece])
-        else:
-            beyond_end.append(piece)
         placed.append(piece)
-        size, grown = max(size, piece.end), grown + piece.length
-    slices.insert(tx, attr.inode, beyond_end)
+        overwrites |= piece.offset < size
+        size, grown = max(size, piece.offset + piece.length), grown + piece.length
+    if overwrites:
+        grown -= slices.replace(tx, attr.inode, placed)
+    else:
+        slices.insert(tx, attr.inode, placed)
     if attr.size or len(placed) > 1:
         fragments.note(tx, attr.inode, placed)
     return Committed(tx.facts(_changed(tx, attr, size, grown)), attr.data_version, tuple(placed))
