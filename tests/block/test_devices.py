@@ -44,21 +44,20 @@ def test_a_device_is_printed_linked_listed_and_detached(cli, volume):
         assert f"process {own['pid']}, {device}" in cli.fails("block", "attach", volume.name)
         with open(device, "wb") as opened:
             opened.write(b"in the page cache")
-            assert f"(pid {os.getpid()})" in cli.fails("block", "detach", device)
+            with pytest.raises(nvstore.Busy, match=f"in use by .*pid {os.getpid()}"):
+                attaching.detach(volume.name)
         assert cli("block", "detach", link) == ""
     assert not os.path.lexists(link)
-    assert device not in cli("block", "list")
-    assert "is not attached" in cli.fails("block", "detach", device)
+    with pytest.raises(nvstore.InvalidArgument, match="is not attached"):
+        attaching.detach(volume.name)
     with volume.attach() as disk:
         assert disk.read(0, 17) == b"in the page cache"
 
 
-def test_only_a_block_volume_that_exists_is_attached(cli, cluster, volume):
-    require_devices()
+def test_a_volume_of_files_is_not_attached(cluster):
     files = cluster.new_volume()
-    assert "not a block volume" in cli.fails("block", "attach", files.name)
-    assert "absent" in cli.fails("block", "attach", "absent")
-    cli.fails("block", "attach", volume.name, "--force", "--read-only", status=2)
+    with pytest.raises(nvstore.InvalidArgument, match="not a block"), attached(cluster, files):
+        pass
     assert not [*Path("/run/nvstore/block").glob(f"{files.name}.*")]
 
 

@@ -9,7 +9,9 @@ from random import Random
 
 import pytest
 
+import nvstore
 from nvstore.base.units import MIB
+from nvstore_client.nbd.listening import listen, parse_listen, tls_context
 from tests.block import client as nbd
 from tests.block.client import RawClient
 from tests.block.rig import Export, attempt, fio, run
@@ -80,12 +82,12 @@ def test_fio_verifies_what_it_wrote(export, job):
     assert report["read"]["io_bytes"] >= report["write"]["io_bytes"] > 4 * MIB
 
 
-def test_a_socket_is_private_and_is_taken_over_only_from_the_dead(cli, cluster, volume, tmp_path):
+def test_a_socket_is_private_and_is_taken_over_only_from_the_dead(cluster, volume, tmp_path):
     path = tmp_path / "a b"
     with Export(cluster, volume, listen=f"unix:{path}") as first:
         assert stat.S_IMODE(path.stat().st_mode) == 0o600
-        line = cli.fails("block", "export", volume.name, "--listen", f"unix:{path}", "--read-only")
-        assert "another server listens" in line
+        with pytest.raises(nvstore.Busy, match="another server listens"), listen(path, False):
+            pass
         run("qemu-io", "-f", "raw", "-c", "write -f -P 7 0 4k", first.uri)
         kill(first.process.pid)
     with Export(cluster, volume, listen=f"unix:{path}") as second:  # As systemd restarts it.
@@ -105,17 +107,20 @@ def test_stopping_commits_what_was_acknowledged_and_a_new_connection_sees_growth
 
 
 def test_bad_places_to_listen_are_refused(cli, volume, tmp_path):
-    def refusal(*options, status=1):
-        return cli.fails("block", "export", volume.name, *options, status=status)
-
+    assert "--insecure" in cli.fails("block", "export", volume.name, "--listen", "0.0.0.0:0")
     (tmp_path / "file").write_text("kept")
-    assert "--insecure" in refusal("--listen", "0.0.0.0:0")
-    assert "not a socket" in refusal("--listen", f"unix:{tmp_path}/file")
-    assert "107 bytes" in refusal("--listen", "unix:" + "x" * 108, status=2)
-    assert "ca-cert.pem" in refusal("--listen", "127.0.0.1:0", "--tls-certificates", tmp_path)
     with socket.create_server(("127.0.0.1", 0)) as taken:
-        assert "in use" in refusal("--listen", f"127.0.0.1:{taken.getsockname()[1]}")
+        for place, cause in {
+            f"unix:{tmp_path}/file": "not a socket",
+            f"unix:{tmp_path}/no/such": "No such file",
+            "unix:" + "x" * 108: "107 bytes",
+            f"127.0.0.1:{taken.getsockname()[1]}": "in use",
+        }.items():
+            with pytest.raises(nvstore.Error, match=cause), listen(parse_listen(place), False):
+                pass
     assert (tmp_path / "file").read_text() == "kept"
+    with pytest.raises(nvstore.BadConfig, match=r"must hold ca-cert\.pem"):
+        tls_context(tmp_path)
 
 
 def make_certificates(directory):

@@ -126,6 +126,28 @@ async def test_random_writes_share_an_extent_and_overlapping_flushes_a_commit(si
 
 
 @simulated
+async def test_sustained_overwrites_settle_in_space_and_rows(sim):
+    def stored_bytes():
+        return sim.query("SELECT sum(size_bytes) FROM extents")[0][0]
+
+    await create(sim)
+    _, disk = await attached(sim)
+    model = bytearray(8 * MIB)
+    await disk.write(0, bytes(model))
+    for _ in range(48):
+        for _ in range(256):
+            offset = sim.random.randrange(0, len(model), 4 * KIB)
+            model[offset : offset + 4 * KIB] = data = sim.random.randbytes(4 * KIB)
+            await disk.write(offset, data)
+        await disk.flush()
+        await trio.sleep(1)
+        assert stored_bytes() < 2.5 * len(model)
+        assert await read(disk, offset, 4 * KIB) == data
+    await sim.until(lambda: stored_bytes() < 1.5 * len(model) and sim.count("slices") < 10)
+    assert await read(disk, 0, len(model)) == model
+
+
+@simulated
 async def test_a_large_discard_and_a_long_map_go_in_steps(sim):
     await create(sim)
     client, disk = await attached(sim)

@@ -42,6 +42,9 @@ def test_a_volume_does_not_shrink_and_stays_while_it_is_attached(cluster, volume
         volume.open("/disk", "r+b")
     with volume.open("/disk") as file:
         assert file.read(4) == b"kept"
+    admin.restore_snapshot(name, "empty")
+    with volume.attach() as disk:
+        assert disk.size_bytes == volume.info().size_bytes == 64 * MIB
 
 
 def test_a_snapshot_and_its_clone_hold_what_was_flushed(cluster, volume):

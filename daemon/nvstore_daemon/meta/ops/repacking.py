@@ -5,6 +5,7 @@ are ever stored twice, and a slice that is made meanwhile, from another, lies wi
 """
 
 import bisect
+import functools
 import itertools
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ from nvstore.protocol.layout import Layout
 from nvstore.protocol.limits import WINDOW_BYTES
 from nvstore.protocol.slices import Slice, window_start
 from nvstore.protocol.upkeep import MAX_REPACK_PIECES, Piece
-from nvstore_daemon.meta.db import extents, slices
+from nvstore_daemon.meta.db import extents, fragments, slices
 from nvstore_daemon.meta.db.database import value
 from nvstore_daemon.meta.db.schema import LIVE
 from nvstore_daemon.meta.db.transaction import Transaction
@@ -29,10 +30,15 @@ QUIET_NS = 3 * 10**9
 """What changed more recently than this may well be about to change again."""
 
 _SPARSE_SHARE = 0.25
+_SPARSE_SHARE_UNDER_WRITES = 0.5
+"""While overwrites go on, waiting for this moves a third of the bytes for a fifth more space."""
+_NEARLY_FULL = 0.85
+"""Beyond this, clients are better served by free space than by a quiet drive."""
 _FEWEST_BREAKS = 16
 _BYTES_PER_BREAK = 32 * KIB
 """A window is rewritten when that removes a slice for each this many bytes that it moves."""
 _LEFT_ALONE_BYTES = MIB
+_BLOCKS_PER_WINDOW = WINDOW_BYTES // BLOCK_BYTES
 _STEP_MARKS = 128
 _STEP_ROWS = 4096
 
@@ -50,6 +56,14 @@ class Candidate:
     """It frees space or rows. Else it only waits to be coded."""
 
 
+def has_room(pool: Pool) -> bool:
+    return all(d.used_bytes < _NEARLY_FULL * d.capacity_bytes for d in pool.writable)
+
+
+def is_under_writes(tx: Transaction, volume: int) -> bool:
+    return fragments.touched_since(tx, volume, tx.now_ns - QUIET_NS)
+
+
 def sparse_extents(
     tx: Transaction, pool: Pool, after: bytes, shunned: Container[ExtentId]
 ) -> tuple[list[Candidate], bytes | None]:
@@ -58,13 +72,19 @@ def sparse_extents(
     marks = tx.db.all(query, after, _STEP_MARKS)
     due = [id for id, since_ns in marks if abs(tx.now_ns - since_ns) > QUIET_NS]
     found, rows_left = [], _STEP_ROWS
+    under_writes = functools.cache(functools.partial(is_under_writes, tx))
+    roomy = has_room(pool)
     for stored in sorted(extents.load_stored(tx.db, due), key=lambda one: one.extent.id):
         extent = stored.extent
         if extent.id in shunned or not pool.is_reachable(extent):
             continue
-        pieces, rows = _used_pieces(tx, extent.id)
         owner = "id = (SELECT volume FROM slices WHERE extent = ? LIMIT 1)"
         volume = VOLUMES.find(tx.db, owner, extent.id)
+        if volume and volume.block and roomy and not stored.damaged and under_writes(volume.id):
+            used = "SELECT sum(length) FROM slices WHERE extent = ?"
+            if value(tx.db, used, extent.id) > (1 - _SPARSE_SHARE_UNDER_WRITES) * extent.size_bytes:
+                continue
+        pieces, rows = _used_pieces(tx, extent.id)
         dead_bytes = extent.size_bytes - sum(piece.length for piece in pieces)
         sparse = dead_bytes >= max(BLOCK_BYTES, _SPARSE_SHARE * extent.size_bytes)
         # Damage that no copy can make good may lie in the part that nothing uses.
@@ -94,9 +114,15 @@ def fragmented_windows(
     rows_left, mark = _STEP_ROWS, "volume = ? AND inode = ? AND start = ?"
     for row in marks:
         window, (added, touched_ns) = row[:3], row[3:]
-        if abs(tx.now_ns - touched_ns) <= QUIET_NS and added < MAX_REPACK_PIECES:
+        quiet = abs(tx.now_ns - touched_ns) > QUIET_NS
+        if not quiet and added < MAX_REPACK_PIECES:
             continue
         small = _small_slices(tx, window)
+        if not quiet and len(small) <= _BLOCKS_PER_WINDOW:  # Overwrites that add no more rows.
+            tx.db.run(f"UPDATE fragments SET added = 0 WHERE {mark}", *window)
+            if (rows_left := rows_left - len(small)) <= 0:
+                return [], window
+            continue
         if candidate := _defragmenting(tx, window[0], small, shunned):
             if len(small) < MAX_REPACK_PIECES:
                 tx.db.run(f"UPDATE fragments SET added = 0 WHERE {mark}", *window)

@@ -21,9 +21,10 @@ from nvstore_daemon.meta.upkeep.crew import Crew, breathe, keep_doing
 log = logging.getLogger(__name__)
 
 _SHUNNED_S = 600.0
-_NEARLY_FULL = 0.85
-"""Beyond this, clients are better served by free space than by a quiet drive."""
+_WINDOWS_TURN_S = 5.0
+"""Under random writes there is always another window, and sparse extents must get their turn."""
 _MOST_FAILURES = 3
+_FIRST_WINDOW: Window = (0, 0, 0)
 
 
 @dataclass(slots=True)
@@ -50,6 +51,7 @@ class Compactor:
         self._crew = crew
         self._shunned: dict[ExtentId, float] = {}
         """Extents that could not be read, and until when they are left alone."""
+        self._last_window = _FIRST_WINDOW
         self._packs = self._failures = self._turn_number = 0
 
     async def run(self) -> None:
@@ -67,18 +69,25 @@ class Compactor:
         return min(max(0.5, 10 * (trio.current_time() - started)), 60.0)
 
     async def _compact_windows(self) -> None:
-        after: Window | None = (0, 0, 0)
+        after: Window | None = self._last_window
+        turn_end = trio.current_time() + _WINDOWS_TURN_S
         while after is not None and self._failures < _MOST_FAILURES:
             pool, started = await self._crew.pool(), trio.current_time()
             look = partial(
                 repacking.fragmented_windows, pool=pool, after=after, shunned=self._shunned
             )
             found, after = await self._crew.committer.write(look, short=False)
+            self._last_window = after or _FIRST_WINDOW
             await breathe(started)
             for candidate in found:
                 pack = _Pack(candidate.layout)
                 if pack.add(candidate) and _can_place(pool, candidate):
                     await self._rewrite(pack)
+            if after and trio.current_time() > turn_end:
+                busy = partial(repacking.is_under_writes, volume=after[0])
+                if await self._crew.committer.read(busy, short=False):
+                    return
+                turn_end = trio.current_time() + _WINDOWS_TURN_S
 
     async def _compact_extents(self) -> None:
         packs: dict[int, _Pack] = {}
@@ -108,7 +117,7 @@ class Compactor:
         workers = [device for device in holders if crew.daemons.is_trusted(device)] or holders
         self._turn_number += 1
         worker = workers[self._turn_number % len(workers)]
-        if all(d.used_bytes < _NEARLY_FULL * d.capacity_bytes for d in pool.writable):
+        if repacking.has_room(pool):
             await crew.pace(worker, pack.size_bytes, holders)
         with crew.reserve(REPACK_KEYS) as serial:
             pieces, lease = tuple(pack.pieces), crew.open_keys[0]
