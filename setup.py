@@ -1,13 +1,25 @@
-"""The C extensions. Everything else about the build is in pyproject.toml."""
+"""The C extensions and the units. Everything else about the build is in pyproject.toml."""
+
+from pathlib import Path
 
 from setuptools import Extension, setup
+from setuptools.command.build_py import build_py
+
+
+class BuildWithUnits(build_py):
+    def run(self):
+        super().run()
+        if not self.editable_mode:
+            self.copy_tree("systemd", str(Path(self.build_lib, "nvstore_client", "systemd")))
+
 
 setup(
+    cmdclass={"build_py": BuildWithUnits},
     ext_modules=[
         Extension("nvstore.base._checksum", ["nvstore/base/_checksum.c"], libraries=["isal"]),
         Extension("nvstore.base._coding", ["nvstore/base/_coding.c"], libraries=["isal"]),
         Extension(
             "nvstore_client.fuse._hook", ["client/nvstore_client/fuse/_hook.c"], libraries=["dl"]
         ),
-    ]
+    ],
 )

@@ -1,6 +1,7 @@
 """The `nvstored` command. Each subcommand imports only what it runs, to start quickly."""
 
 import argparse
+import errno
 import json
 import sys
 from collections.abc import Sequence
@@ -25,11 +26,17 @@ def main(argv: Sequence[str] | None = None) -> int:
         options.run(options)
     except OSError as error:
         cause = from_os_error(error, error.filename) if error.filename else error
-        print(f"nvstored: {cause}", file=sys.stderr)
+        _complain(str(cause))
         return 1
     except KeyboardInterrupt:
         return 130
     return 0
+
+
+def _complain(line: str) -> None:
+    from nvstore.base.service import print_error
+
+    print_error(f"nvstored: {line}")
 
 
 def _build_parser() -> argparse.ArgumentParser:
@@ -44,7 +51,11 @@ def _build_parser() -> argparse.ArgumentParser:
         command.add_argument(
             "--config", type=Path, required=True, metavar="FILE", help=f"the {name}.toml to use"
         )
-        command.add_argument("--check", action="store_true", help="check the config and exit")
+        instead = command.add_mutually_exclusive_group()
+        instead.add_argument("--check", action="store_true", help="check the config and exit")
+        instead.add_argument(
+            "--grant", metavar="USER", help="give USER the files that the config names, and exit"
+        )
         command.set_defaults(run=run)
     summary = "Make a block device or a file an empty device of a cluster."
     command = commands.add_parser("format", help=summary, description=summary)
@@ -68,6 +79,10 @@ def _build_parser() -> argparse.ArgumentParser:
     command.add_argument("--config", type=Path, required=True, metavar="FILE", help="meta.toml")
     command.add_argument("--yes", action="store_true", help="set aside a database that is there")
     command.set_defaults(run=_run_restore)
+    summary = "Give a service's user the cluster file."
+    command = commands.add_parser("grant", help=summary, description=summary)
+    command.add_argument("user", metavar="USER")
+    command.set_defaults(run=_run_grant)
     return parser
 
 
@@ -79,37 +94,67 @@ def _size(text: str) -> int:
 
 
 def _run_meta(options: argparse.Namespace) -> None:
-    from nvstore.rpc.client import Endpoint
+    from nvstore_daemon import ownership
     from nvstore_daemon.meta.config import MetaConfig
-    from nvstore_daemon.meta.server import serve
-    from nvstore_daemon.process import run_server
 
     config = MetaConfig.load(options.config)
+    directories: list[tuple[Path, tuple[str, ...]]] = []
+    if isinstance(config.database, Path):
+        directories.append((config.database.parent, (config.database.name,)))
+    if config.upkeep.backup_directory:
+        directories.append((config.upkeep.backup_directory, ("meta-", ".meta-backup")))
     if options.check:
         print(f"{printable(options.config)} is valid")
+    elif options.grant:
+        owner = ownership.Owner.named(options.grant)
+        owner.take_configs(options.config)
+        for directory, prefixes in directories:
+            owner.take_directory(directory, prefixes)
     else:
-        run_server(partial(serve, config, Endpoint(config.cluster)))
+        from nvstore_daemon.meta.server import serve
+        from nvstore_daemon.process import Daemon, run_server
+
+        for directory, _ in directories:
+            if problem := ownership.sandbox_problem(directory):
+                _complain(problem)
+        run_server(Daemon("meta", partial(serve, config), config.cluster, config.metrics))
 
 
 def _run_storage(options: argparse.Namespace) -> None:
-    from nvstore.rpc.client import Endpoint
-    from nvstore_daemon.process import run_server
+    from nvstore_daemon import ownership
     from nvstore_daemon.storage.config import StorageConfig
-    from nvstore_daemon.storage.server import serve
 
     config = StorageConfig.load(options.config)
-    if not options.check:
-        run_server(partial(serve, config, Endpoint(config.cluster)))
-        return
+    if options.check:
+        from nvstore_daemon.storage.provision import check_device
 
-    from nvstore_daemon.storage.provision import check_device
+        for path in config.devices:
+            try:
+                check_device(path, config.cluster.cluster_id)
+            except Error as error:
+                fix = "; correct the path, or take it out" * (error.errno == errno.ENOENT)
+                raise BadConfig(f"{printable(options.config)}: devices: {error}{fix}") from None
+        print(f"{printable(options.config)} is valid")
+    elif options.grant:
+        owner = ownership.Owner.named(options.grant)
+        owner.take_configs(options.config)
+        for problem in owner.take_devices(config.devices, config.cluster.cluster_id):
+            _complain(problem)
+    else:
+        from nvstore_daemon.process import Daemon, run_server
+        from nvstore_daemon.storage.server import serve
 
-    for path in config.devices:
-        try:
-            check_device(path, config.cluster.cluster_id)
-        except Error as error:
-            raise BadConfig(f"{printable(options.config)}: devices: {error}") from None
-    print(f"{printable(options.config)} is valid")
+        for problem in filter(None, map(ownership.sandbox_problem, config.devices)):
+            _complain(problem)
+        run = partial(serve, config)
+        run_server(Daemon("storage", run, config.cluster, config.metrics, config.node))
+
+
+def _run_grant(options: argparse.Namespace) -> None:
+    from nvstore.base.cluster_file import locate
+    from nvstore_daemon.ownership import Owner
+
+    Owner.named(options.user).take_cluster_file(locate())
 
 
 def _run_format(options: argparse.Namespace) -> None:

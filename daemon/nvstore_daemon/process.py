@@ -1,29 +1,48 @@
-"""Running a server as a process: logs, limits and signals."""
+"""Running a server as a process: logs, limits, signals, metrics and the service manager."""
 
 import contextlib
 import logging
 import resource
 import signal
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 
 import trio
+
+from nvstore.base import service
+from nvstore.base.address import Address
+from nvstore.base.cluster_file import ClusterFile
+from nvstore.metrics.traffic import Tallies
+from nvstore.rpc.client import Endpoint
 
 log = logging.getLogger(__name__)
 
 
-def run_server(serve: Callable[..., Awaitable[object]]) -> None:
-    """Run `serve(task_status=...)` until SIGTERM or SIGINT, and raise its error if it fails."""
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+@dataclass(frozen=True, slots=True)
+class Daemon:
+    role: str
+    serve: Callable[..., Awaitable[object]]
+    """Called as `serve(endpoint, task_status=...)`. It reports its address once it listens."""
+    cluster: ClusterFile
+    metrics: Address | None
+    node: str = ""
+
+
+def run_server(daemon: Daemon) -> None:
+    """Run until SIGTERM or SIGINT, and raise the server's error if it fails."""
+    service.log_to_stderr()
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):  # A hard limit can be over the kernel's own.
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     try:
-        trio.run(_serve_until_signalled, serve)
+        trio.run(_serve_until_signalled, daemon)
     except BaseExceptionGroup as group:
         raise _lone_cause(group) from None
 
 
-async def _serve_until_signalled(serve: Callable[..., Awaitable[object]]) -> None:
+async def _serve_until_signalled(daemon: Daemon) -> None:
+    tallies = Tallies()
+    endpoint = Endpoint(daemon.cluster, meter=tallies)
     with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
         async with trio.open_nursery() as nursery:
 
@@ -31,9 +50,32 @@ async def _serve_until_signalled(serve: Callable[..., Awaitable[object]]) -> Non
                 log.info("stopping on %s", signal.Signals(await anext(signals)).name)
                 nursery.cancel_scope.cancel()
 
+            async def serve(task_status: trio.TaskStatus[Address]) -> None:
+                await daemon.serve(endpoint, task_status=task_status)
+                nursery.cancel_scope.cancel()
+
             nursery.start_soon(stop_on_signal)
-            await serve(task_status=trio.TASK_STATUS_IGNORED)
-            nursery.cancel_scope.cancel()
+            with service.starting():
+                on_listening = await _export_metrics(daemon, endpoint, tallies, nursery)
+                address = await nursery.start(serve)
+            on_listening(address)
+            await service.report_running(f"listening on {address}")
+
+
+async def _export_metrics(
+    daemon: Daemon, endpoint: Endpoint, tallies: Tallies, nursery: trio.Nursery
+) -> Callable[[Address], None]:
+    """Return what to call once the server listens. Until then, a scrape shows it starting."""
+    if daemon.metrics is None:
+        return lambda _: None
+    from nvstore.metrics.exporter import export
+    from nvstore_daemon.gauges import ClusterGauges
+
+    identity = {"role": daemon.role, "node": daemon.node or endpoint.system.host_name()}
+    gauges = ClusterGauges(endpoint, nursery)
+    more = gauges.collect if daemon.role == "meta" else None
+    await nursery.start(export, daemon.metrics, tallies, identity, more)
+    return gauges.connect
 
 
 def _lone_cause(error: BaseException) -> BaseException:

@@ -1,13 +1,14 @@
 """`nvstore block`: block volumes as devices of this host, or over NBD."""
 
 import dataclasses
-import logging
 import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from nvstore.base import service
+from nvstore.base.address import Address
 from nvstore.base.cluster_file import ClusterFile
 from nvstore.base.errors import InvalidArgument
 from nvstore.base.text import quoted
@@ -17,6 +18,7 @@ from nvstore.fs.filesystem import split_volume
 from nvstore.fs.settings import DEFAULT_BUFFER_BYTES, Settings
 from nvstore.protocol.blocks import Attachment, ListAttachments
 from nvstore.protocol.limits import DEFAULT_IO_TIMEOUT_S
+from nvstore_client import monitoring
 from nvstore_client.cli.connection import connect
 from nvstore_client.cli.options import Json, duration_option, parsed_by, path_argument, path_option
 from nvstore_client.cli.output import format_time, print_json, print_table, report
@@ -158,6 +160,14 @@ def export(
     io_timeout: Annotated[
         float, duration_option("An outage shorter than this is a pause.")
     ] = DEFAULT_IO_TIMEOUT_S,
+    metrics: Annotated[
+        Address | None,
+        typer.Option(
+            metavar="HOST:PORT",
+            parser=parsed_by(monitoring.parse_address),
+            help="Serve Prometheus metrics there.",
+        ),
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Serve a volume over NBD, until interrupted. Prints one line once it is ready."""
@@ -166,7 +176,7 @@ def export(
         raise typer.BadParameter("give --tls-certificates or --insecure, not both")
     settings, cluster = Settings(io_timeout, buffer_bytes=buffer), ClusterFile.load(None)
     tls = listening.tls_context(Path(tls_certificates)) if tls_certificates else None
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    service.log_to_stderr()
     with listening.listen(listening.parse_listen(listen), insecure or bool(tls)) as listener:
 
         def announce(disk: Disk) -> None:
@@ -175,7 +185,7 @@ def export(
             report(facts | {"writable": disk.writable}, as_json, f"Serving {volume} at {uri}")
             sys.stdout.flush()
 
-        export = server.Export(volume, listener, tls, read_only, force, settings)
+        export = server.Export(volume, listener, tls, read_only, force, settings, metrics)
         server.run(cluster, export, announce)
 
 

@@ -21,6 +21,8 @@ _MODULES = {
     "cp": "cp",
     "ls": "ls",
     "status": "status",
+    "top": "top",
+    "doctor": "doctor",
     "scrub": "checking",
     "fsck": "checking",
     "checkpoint": "checkpoint",
@@ -32,6 +34,8 @@ _MODULES = {
     "node": "node",
     "device": "device",
     "meta": "meta",
+    "client": "client",
+    "systemd": "systemd",
 }
 
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 
 import trio
 
+from nvstore.base import service
 from nvstore.base.address import Address
 from nvstore.base.cluster_file import ClusterFile
 from nvstore.base.errors import Error, ProtocolError, Unreachable
@@ -18,8 +19,7 @@ from nvstore.fs.disk import Disk, attach
 from nvstore.fs.filesystem import open_filesystem
 from nvstore.fs.settings import Settings
 from nvstore.protocol.leases import EndDeadMount
-from nvstore.rpc.client import Endpoint
-from nvstore_client import process
+from nvstore_client import monitoring, process
 from nvstore_client.nbd import wire
 from nvstore_client.nbd.listening import Listener
 from nvstore_client.nbd.negotiation import MAX_OPTION_BYTES, Negotiation, Next, Offer
@@ -43,6 +43,7 @@ class Export:
     read_only: bool
     force: bool
     settings: Settings
+    metrics: Address | None = None
 
 
 def run(cluster: ClusterFile, export: Export, on_ready: Callable[[Disk], None]) -> None:
@@ -56,7 +57,10 @@ async def _serve(cluster: ClusterFile, export: Export, on_ready: Callable[[Disk]
     place = f"NBD at {export.listener}"
     namespace = "net" if isinstance(export.listener.address, Address) else "mnt"
     settings = replace(export.settings, mount=process.identity(namespace, place))
-    async with open_filesystem(Endpoint(cluster), export.volume, settings) as filesystem:
+    async with (
+        monitoring.watched(cluster, export.metrics, "export", export.volume) as endpoint,
+        open_filesystem(endpoint, export.volume, settings) as filesystem,
+    ):
         if not filesystem.frozen:  # Two cannot listen in one place, so the earlier one is dead.
             await filesystem.lease.call(EndDeadMount())
         writable = not (export.read_only or filesystem.frozen)
@@ -66,6 +70,7 @@ async def _serve(cluster: ClusterFile, export: Export, on_ready: Callable[[Disk]
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(_Server(export, disk).accept, nursery)
                 nursery.start_soon(_report_loss, disk)
+                nursery.start_soon(service.report_running, f"serving {place}")
                 await anext(signals)
                 nursery.cancel_scope.cancel()
         await disk.flush()

@@ -1,0 +1,114 @@
+"""Whether this host can reach its cluster, and agrees with it."""
+
+import contextlib
+import time
+from collections.abc import Sequence
+
+import trio
+
+from nvstore.base.address import STORAGE_PORT, Address
+from nvstore.base.cluster_file import ClusterFile, locate
+from nvstore.base.errors import AccessDenied, Error
+from nvstore.base.units import format_duration
+from nvstore.base.version import VERSION
+from nvstore.protocol.nodes import DeviceMode, GetDeviceMap, GetStatus, ListNodes
+from nvstore.protocol.watching import GetActivity
+from nvstore.rpc.client import Channel, Endpoint
+from nvstore.rpc.patience import persist
+from nvstore_client.cli.findings import Finding, Verdict
+
+_PATIENCE_S = 2.0
+_CLOCK_SKEW_S = 2.0
+
+
+def run() -> list[Finding]:
+    try:
+        path = locate()
+        cluster = ClusterFile.load(path)
+    except Error as error:
+        return [Finding("cluster file", Verdict.FAIL, str(error))]
+    if path.stat().st_mode & 0o007:
+        found = Finding("cluster file", Verdict.FAIL, f"anyone can read {path}; chmod it to 600")
+    else:
+        found = Finding("cluster file", Verdict.OK, str(path))
+    return [found, *trio.run(_check, Endpoint(cluster))]
+
+
+async def _check(endpoint: Endpoint) -> list[Finding]:
+    findings = [await _reach(endpoint, "metadata", endpoint.cluster.meta)]
+    if findings[0].verdict == Verdict.FAIL:
+        return findings
+    async with trio.open_nursery() as nursery:
+        meta = Channel(endpoint, endpoint.cluster.meta, nursery)
+        try:
+            findings += await _check_nodes(endpoint, meta)
+            with contextlib.suppress(AccessDenied):  # A token's holder may not ask these.
+                findings += await _compare(meta)
+        except Error as error:
+            findings.append(Finding("metadata", Verdict.FAIL, str(error)))
+        nursery.cancel_scope.cancel()
+    return findings
+
+
+async def _check_nodes(endpoint: Endpoint, meta: Channel) -> list[Finding]:
+    known = await persist(lambda: meta.call(GetDeviceMap()), _PATIENCE_S, "the metadata server")
+    nodes = {d.node: d.addresses for d in known.devices if d.mode != DeviceMode.REMOVED}
+    findings = []
+
+    async def check(name: str, addresses: Sequence[str]) -> None:
+        parsed = [Address.parse(text, STORAGE_PORT) for text in addresses]
+        findings.append(await _reach(endpoint, f"node {name}", parsed))
+
+    async with trio.open_nursery() as nursery:
+        for node in nodes.items():
+            nursery.start_soon(check, *node)
+    if not nodes:
+        return [Finding("nodes", Verdict.WARN, "there are none yet; see `nvstore node add`")]
+    return sorted(findings, key=lambda finding: finding.check)
+
+
+async def _reach(endpoint: Endpoint, what: str, addresses: Sequence[Address]) -> Finding:
+    problems: dict[Address, str] = {}
+
+    async def greet(address: Address) -> None:
+        problems[address] = f"{address} does not answer"
+        with trio.move_on_after(_PATIENCE_S):
+            async with trio.open_nursery() as nursery:
+                try:
+                    await Channel(endpoint, [address], nursery).local_host()
+                    del problems[address]
+                except Error as error:
+                    problems[address] = str(error)
+                nursery.cancel_scope.cancel()
+
+    async with trio.open_nursery() as nursery:
+        for address in addresses:
+            nursery.start_soon(greet, address)
+    reached = ", ".join(str(address) for address in addresses if address not in problems)
+    causes = "; ".join(problems.values())
+    if not reached:
+        return Finding(what, Verdict.FAIL, f"{causes}; check its daemon, its key and any firewall")
+    if problems:
+        return Finding(what, Verdict.WARN, f"answers at {reached}, but {causes}")
+    return Finding(what, Verdict.OK, f"answers at {reached}")
+
+
+async def _compare(meta: Channel) -> list[Finding]:
+    before_ns = time.time_ns()
+    activity = await meta.call(GetActivity())
+    skew_s = max(before_ns - activity.now_ns, activity.now_ns - time.time_ns(), 0) / 1e9
+    clock = Finding("clock", Verdict.OK, "agrees with the metadata server's")
+    if skew_s > _CLOCK_SKEW_S:
+        apart = f"is {format_duration(skew_s)} from the metadata server's; run NTP on both"
+        clock = Finding("clock", Verdict.WARN, apart)
+
+    versions = {node.version for node in (await meta.call(ListNodes())).nodes}
+    others = sorted(versions.union(each.version for each in activity.clients) - {"", VERSION})
+    release = Finding("version", Verdict.OK, f"{VERSION}, as on all nodes and clients")
+    if others:
+        mixed = f"{VERSION} here and {', '.join(others)} elsewhere; finish the upgrade"
+        release = Finding("version", Verdict.WARN, mixed)
+
+    status = await meta.call(GetStatus())
+    verdict = {"ok": Verdict.OK, "degraded": Verdict.WARN}.get(status.health, Verdict.FAIL)
+    return [clock, release, Finding("health", verdict, "; ".join(status.problems) or "ok")]

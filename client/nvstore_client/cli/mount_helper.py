@@ -1,0 +1,70 @@
+"""What `mount -t nvstore` runs, as `mount.nvstore SOURCE DIR [-sfnv] [-o OPTIONS]`."""
+
+import getopt
+import os
+import sys
+from pathlib import Path
+
+from nvstore.base.errors import InvalidArgument
+from nvstore.base.text import printable, quoted
+from nvstore_client.cli.output import describe
+from nvstore_client.fuse import mounting
+from nvstore_client.fuse.options import MountOptions
+
+_USAGE, _FAILURE = 1, 32  # As mount(8) has them.
+
+
+def main(arguments: list[str]) -> int:
+    try:
+        flags, words = getopt.gnu_getopt(arguments, "sfnvo:t:")
+        source, directory = words
+    except (getopt.GetoptError, ValueError):
+        print("usage: mount -t nvstore VOLUME[@SNAPSHOT][:/PATH] DIR [-o OPTIONS]", file=sys.stderr)
+        return _USAGE
+    try:
+        volume, options = _translate(source, [value for flag, value in flags if flag == "-o"])
+        if ("-f", "") in flags:
+            MountOptions.parse(options)
+        else:
+            mounting.mount(None, volume, Path(directory), options, foreground=False)
+    except OSError as error:
+        print(f"mount.nvstore: {printable(describe(error))}", file=sys.stderr)
+        return _FAILURE
+    except KeyboardInterrupt:
+        return _FAILURE
+    return 0
+
+
+def _translate(source: str, given: list[str]) -> tuple[str, str]:
+    if "remount" in ",".join(given).split(","):
+        raise InvalidArgument("a mount's options cannot change; unmount it and mount it again")
+    volume, _, subdirectory = _as_typed(source).partition(":")
+    if "," in subdirectory:
+        raise InvalidArgument(f"{quoted(subdirectory)} has a comma; mount another directory")
+    defaults = [
+        "allow_other" * (os.geteuid() == 0),  # As with any file system that root mounts.
+        # At boot the cluster may come up later. The mount unit's own timeout ends the wait.
+        "connect_timeout=1d" * _is_run_by_systemd(),
+        f"subdir={subdirectory}" * bool(subdirectory),
+    ]
+    return volume, ",".join([*defaults, *given])
+
+
+def _as_typed(source: str) -> str:
+    """mount(8) resolves a source that happens to name something in the current directory."""
+    if not source.startswith("/"):
+        return source
+    if Path(source).parent == Path.cwd():
+        return Path(source).name
+    links = [e.name for e in os.scandir() if e.is_symlink() and os.path.realpath(e) == source]
+    if len(links) != 1:
+        raise InvalidArgument(f"{quoted(source)} is not a volume's name; write VOLUME or VOLUME:/")
+    return links[0]
+
+
+def _is_run_by_systemd() -> bool:
+    return os.environ.get("SYSTEMD_EXEC_PID") == str(os.getppid())
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

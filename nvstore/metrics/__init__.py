@@ -1,0 +1,1 @@
+"""Counting requests, and showing the counts to Prometheus."""
