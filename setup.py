@@ -18,6 +18,7 @@ setup(
     ext_modules=[
         Extension("nvstore.base._checksum", ["nvstore/base/_checksum.c"], libraries=["isal"]),
         Extension("nvstore.base._coding", ["nvstore/base/_coding.c"], libraries=["isal"]),
+        Extension("nvstore_daemon.storage._aio", ["daemon/nvstore_daemon/storage/_aio.c"]),
         Extension(
             "nvstore_client.fuse._hook", ["client/nvstore_client/fuse/_hook.c"], libraries=["dl"]
         ),
