@@ -12,7 +12,7 @@ from nvstore.base.address import Address
 from nvstore.base.cluster_file import ClusterFile
 from nvstore.base.errors import InvalidArgument
 from nvstore.base.text import quoted
-from nvstore.base.units import format_size, parse_size
+from nvstore.base.units import parse_size
 from nvstore.fs.disk import Disk
 from nvstore.fs.filesystem import split_volume
 from nvstore.fs.settings import DEFAULT_BUFFER_BYTES, Settings
@@ -153,8 +153,8 @@ def export(
         typer.Option(
             metavar="SIZE",
             parser=parsed_by(parse_size),
-            show_default=format_size(DEFAULT_BUFFER_BYTES),
-            help="Memory for data: half for writing, half for reading.",
+            show_default=False,
+            help="Memory for data: half for writing, half for reading. Default: 128M.",
         ),
     ] = DEFAULT_BUFFER_BYTES,
     io_timeout: Annotated[

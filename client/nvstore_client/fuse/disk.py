@@ -1,6 +1,7 @@
 """The mount of a block volume: requests for its one file go to the attachment, past pyfuse3."""
 
 import contextlib
+import errno
 import logging
 import os
 import subprocess
@@ -51,10 +52,18 @@ class DiskRequests:
         return True
 
     def _deliver(self, unique: int, data: Bytes | Error) -> None:
-        if isinstance(data, Error):
-            self._channel.reply(unique, b"", errno_for(data, "read"))
-        else:
+        if not isinstance(data, Error):
             self._channel.reply(unique, data)
+        elif not self._refuse_if_failed(unique):
+            self._channel.reply(unique, b"", errno_for(data, "read"))
+
+    def _refuse_if_failed(self, unique: int) -> bool:
+        """Without a line in the log for each request: `_watch` says why, once."""
+        if loss := self._disk.loss:
+            self._channel.reply(
+                unique, b"", errno.ENOSPC if isinstance(loss, NoSpace) else errno.EIO
+            )
+        return loss is not None
 
     def _write(self, unique: int, body: memoryview) -> bool:
         """One that has to wait is left to pyfuse3's handler, which shares the disk's writer."""
@@ -64,7 +73,7 @@ class DiskRequests:
             raise NoSpace("the range goes past the end of the block volume")
         data = body[_DATA_AT:] if size < GATHER_BYTES else bytes(body[_DATA_AT:])
         if flags & os.O_DSYNC or not self._disk.try_write(offset, data):
-            return False
+            return self._refuse_if_failed(unique)
         self._channel.reply(unique, kernel.WRITE_OUT.pack(size))
         return True
 
