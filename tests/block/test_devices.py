@@ -4,6 +4,7 @@ import errno
 import json
 import mmap
 import os
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -11,8 +12,9 @@ import pytest
 import nvstore
 from nvstore.base.units import GIB, MIB
 from nvstore_client.fuse import attaching
+from nvstore_daemon.storage.disk import DirectDisk
 from tests.block.rig import attached, cleared_away, require_devices, run, server_of, xfs
-from tests.rig import eventually, kill
+from tests.rig import eventually, kill, stopped
 
 
 def size_of(device):
@@ -99,6 +101,16 @@ def test_synchronous_writes_survive_a_kill_of_the_mount(cluster, volume):
             write_direct(device, 0, bytes(4096), os.O_SYNC)
         with attached(cluster, volume) as again, open(again, "rb") as opened:  # It needs no force.
             assert opened.read(20 * 4096) == b"".join(bytes([n + 1]) * 4096 for n in range(20))
+
+
+def test_a_storage_daemon_starts_beside_a_device_that_does_not_answer(cluster, volume, tmp_path):
+    (tmp_path / "device").write_bytes(bytes(MIB))
+    with (
+        attached(cluster, volume) as device,
+        ThreadPoolExecutor() as pool,
+        stopped(server_of(device)),
+    ):
+        pool.submit(DirectDisk, tmp_path / "device").result(timeout=60).close()
 
 
 def test_a_mount_shows_one_file_whose_bytes_alone_change(cluster, volume):

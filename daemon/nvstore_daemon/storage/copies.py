@@ -1,13 +1,16 @@
 """Moving a copy's blocks between memory and the runs that hold them. Disk calls block."""
 
+import operator
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from nvstore.base.buffers import aligned
 from nvstore.base.checksum import BLOCK_BYTES, CHECKSUM_BYTES, block_checksums
 from nvstore.base.errors import Corrupt
-from nvstore_daemon.storage.disk import Disk
+from nvstore_daemon.storage.disk import Disk, read_at_once
 from nvstore_daemon.storage.format.records import Run, StoredCopy, summarize
+
+_block_of = operator.itemgetter(0)
 
 
 class Piece(NamedTuple):
@@ -47,9 +50,12 @@ def read_blocks(disk: Disk, reads: Sequence[Read]) -> list[bytes]:
         stored.append(aligned(BLOCK_BYTES) if checksums is None else memoryview(checksums))
         if checksums is None:
             pieces.append(Piece(copy.runs[0].first_block, stored[-1]))
+    pieces.sort(key=_block_of)
+    runs = list(_merge_neighbours(pieces))
     try:
-        for block, buffers in _merge_neighbours(sorted(pieces, key=lambda piece: piece.block)):
-            disk.read(block, buffers)
+        if len(runs) == 1 or not read_at_once(disk, pieces):
+            for block, buffers in runs:
+                disk.read(block, buffers)
     except OSError as error:
         raise Corrupt(f"cannot read a copy on {disk.name}: {error.strerror}") from None
     found = []

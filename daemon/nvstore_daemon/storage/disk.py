@@ -15,11 +15,16 @@ from nvstore.base.buffers import Bytes, skip_bytes
 from nvstore.base.checksum import BLOCK_BYTES
 from nvstore.base.errors import DeviceInUse, Error, InvalidArgument, Unsupported
 from nvstore.base.text import printable
+from nvstore_daemon.storage import _aio
 
 log = logging.getLogger(__name__)
 
 _MAX_VECTORS = 1024
 _BLKSSZGET = 0x1268
+_AIO_DEPTH = 128
+
+_idle_contexts: list[int] = []
+"""Of Linux AIO. They are kept, because destroying one takes tens of milliseconds."""
 
 
 class Disk(Protocol):
@@ -117,10 +122,43 @@ class DirectDisk:
             left = skip_bytes(left, count)
 
 
+def read_at_once(disk: Disk, reads: Sequence[tuple[int, memoryview]]) -> bool:
+    """Fill each buffer from its block, many in one system call.
+
+    Return False if that fails in any way. Plain reads then find out why, or work where AIO is
+    forbidden.
+    """
+    if not isinstance(disk, DirectDisk):
+        return False
+    try:
+        context = _idle_contexts.pop()
+    except IndexError:
+        try:
+            context = _aio.new_context()
+        except OSError:
+            return False
+    by_offset = [(block * BLOCK_BYTES, buffer) for block, buffer in reads]
+    try:
+        return all(
+            _aio.read_all(context, disk.descriptor, by_offset[first : first + _AIO_DEPTH])
+            for first in range(0, len(reads), _AIO_DEPTH)
+        )
+    finally:
+        _idle_contexts.append(context)
+
+
 def _backing_file(sysfs_device: Path) -> Path | None:
     try:
         backing = Path(os.fsdecode((sysfs_device / "loop/backing_file").read_bytes()[:-1]))
+        if _is_block_volume(backing):  # It may be waiting for this very daemon, and not answer.
+            return None
         backing.stat()
     except OSError:
         return None
     return backing
+
+
+def _is_block_volume(file: Path) -> bool:
+    lines = Path("/proc/self/mountinfo").read_bytes().splitlines()
+    mount_points = [line.split(b" ")[4] for line in lines if b" - fuse.nvstore " in line]
+    return bytes(file.parent).replace(b" ", b"\\040") in mount_points

@@ -44,6 +44,7 @@ CACHED_COPIES = 4096
 _GROUPED_BYTES = 256 * KIB
 """Up to this size, data is written with its group's records, which saves a thread hand-off."""
 _BRIEF_BYTES = 64 * KIB
+_BRIEF_READ_BYTES = 128 * KIB
 _MAX_READS = 32
 _MAX_WRITES = 8
 
@@ -171,7 +172,7 @@ class Store:
             reads.append(copies.Read(copy, first_block, into, known))
         self._readers.update(entries)
         try:
-            brief = len(reads) == 1 and len(reads[0].into) <= _BRIEF_BYTES
+            brief = sum(len(read.into) for read in reads) <= _BRIEF_READ_BYTES
             found = await self._run(self._reads, brief, copies.read_blocks, self._disk, reads)
         except Corrupt:
             self.read_errors += 1
