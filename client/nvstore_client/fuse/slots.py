@@ -62,9 +62,10 @@ class Slot:
         """None if it has been detached by other means, and perhaps used again since."""
         record = self.record()
         unmounted = Path("/", self.file.name)  # What sysfs shows once the mount has been removed.
-        if record and loop.backing_file(Path(record.device)) in (self.file, unmounted):
-            return Path(record.device)
-        return None
+        if record is None:  # A command may have been killed before it could write one.
+            return next(iter(loop.devices_on(self.file)), None)
+        device = Path(record.device)
+        return device if loop.backing_file(device) in (self.file, unmounted) else None
 
     def is_served(self) -> bool:
         record = self.record()
