@@ -7,6 +7,7 @@ import pytest
 from hypothesis import settings
 
 from tests.consistency import inconsistencies
+from tests.postgres import database_for_test
 from tests.rig import LocalCluster
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -17,7 +18,10 @@ settings.load_profile("seeded")
 def _checked_cluster(**shape):
     directory = Path(tempfile.mkdtemp(prefix="nvstore-test-")).resolve()
     directory.chmod(0o755)  # Some tests use its mounts as other users.
-    with LocalCluster(directory, **shape) as cluster:
+    with (
+        database_for_test() as database,
+        LocalCluster(directory, **{"database": database} | shape) as cluster,
+    ):
         yield cluster
         cluster.unmount_all()
         assert inconsistencies(cluster.query) == {}

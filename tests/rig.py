@@ -8,7 +8,6 @@ import re
 import select
 import shutil
 import signal
-import sqlite3
 import subprocess
 import sys
 import time
@@ -20,6 +19,7 @@ import nvstore
 from nvstore.api.places import find_mounts
 from nvstore_client.fuse import mounting
 from nvstore_client.fuse.reports import PID_XATTR
+from tests.postgres import Queries
 
 NVSTORE = (sys.executable, "-P", "-m", "nvstore_client.cli")
 
@@ -60,11 +60,14 @@ def stopped(pid):
 class LocalCluster:
     """Its daemons are named `meta1`, `node1`, `node2` and so on."""
 
-    def __init__(self, directory, nodes=3, size="512M"):
+    def __init__(self, directory, nodes=3, size="512M", database=None, meta_servers=1):
         self.directory = Path(directory)
         self.path = self.directory / "cluster.toml"
         self.nodes = [f"node{number + 1}" for number in range(nodes)]
         self._shape = ("--nodes", str(nodes), "--size", size)
+        if database:
+            self._shape += ("--database", database, "--meta-servers", str(meta_servers))
+        self.query = Queries(database or self.directory / "meta.db")
         self._numbers = itertools.count(1)
         self._servers = {}
 
@@ -81,6 +84,7 @@ class LocalCluster:
         try:
             self.unmount_all()
             self.admin.close()
+            self.query.close()
         finally:
             self._local("down")
             for image in self.directory.glob("*.img"):
@@ -106,11 +110,6 @@ class LocalCluster:
                 os.pwrite(image.fileno(), b"rotten", offset + skip_bytes)
             os.fsync(image.fileno())
         return len(found)
-
-    def query(self, sql, *parameters):
-        uri = (self.directory / "meta.db").as_uri() + "?mode=ro"
-        with contextlib.closing(sqlite3.connect(uri, uri=True)) as db:
-            return db.execute(sql, parameters).fetchall()
 
     def new_volume(self, **options):
         name = self.admin.create_volume(f"volume{next(self._numbers)}", **options).name

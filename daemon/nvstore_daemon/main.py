@@ -196,7 +196,7 @@ def _run_restore(options: argparse.Namespace) -> None:
 
     config = MetaConfig.load(options.config)
     aside = restore(config, options.backup, System(), options.yes)
-    print(f"Restored {printable(config.database)} from {printable(options.backup)}.")
+    print(f"Restored {printable(str(config.database))} from {printable(options.backup)}.")
     if aside:
         print(f"The database that was there is now {printable(aside)}.")
 

@@ -2,14 +2,15 @@
 
 import os
 import time
-from typing import Self, TypeVar
+from typing import Self
 
 from nvstore.api.link import Link
 from nvstore.api.operating import Operating
+from nvstore.api.tenants import Tenants
 from nvstore.api.volume import Volume
 from nvstore.base.cluster_file import ClusterFile
 from nvstore.base.errors import AccessDenied, Error, InvalidArgument, Unavailable
-from nvstore.base.units import parse_duration, parse_size
+from nvstore.base.units import parse_duration, parse_rate, parse_size
 from nvstore.fs.filesystem import split_volume
 from nvstore.fs.settings import DEFAULT_BUFFER_BYTES, DEFAULT_CONNECT_TIMEOUT_S, Settings
 from nvstore.protocol import nodes as node_requests
@@ -17,10 +18,7 @@ from nvstore.protocol import volumes as requests
 from nvstore.protocol.layout import Layout
 from nvstore.protocol.limits import DEFAULT_IO_TIMEOUT_S, check_label
 from nvstore.protocol.nodes import Device, DeviceMode, Node, Status
-from nvstore.protocol.request import Request
 from nvstore.protocol.volumes import DEFAULT_UNDELETE_S, SnapshotInfo, VolumeInfo, VolumeState
-
-R = TypeVar("R")
 
 
 def connect(
@@ -38,13 +36,18 @@ def connect(
     settings = Settings(
         parse_duration(io_timeout), parse_duration(connect_timeout), parse_size(buffer)
     )
-    connected = Cluster(Link(ClusterFile.load(cluster), settings))
+    file = ClusterFile.load(cluster)
+    connected = Cluster(Link(file, settings), file)
     connected.call(node_requests.GetDeviceMap())
     return connected
 
 
-class Cluster(Operating):
+class Cluster(Operating, Tenants):
     """Thread-safe, and usable after `fork` and through `pickle`. A pickle holds the key."""
+
+    def __init__(self, link: Link, file: ClusterFile) -> None:
+        self._link = link
+        self._file = file
 
     def __enter__(self) -> Self:
         return self
@@ -93,6 +96,7 @@ class Cluster(Operating):
         copies: int | None = None,
         ec: str | None = None,
         block: bool = False,
+        expires: float | str = 0,
     ) -> VolumeInfo:
         """Keep 2 copies, or `copies`, or the shards of `ec="K+M"`. The caller owns the top.
 
@@ -103,7 +107,15 @@ class Cluster(Operating):
         layout = Layout(2 if copies is None else copies) if ec is None else Layout.parse(ec)
         owner, shards = (os.geteuid(), os.getegid()), (layout.data_shards, layout.parity_shards)
         return self.call(
-            requests.CreateVolume(name, layout.copies, parse_size(size), *owner, *shards, block)
+            requests.CreateVolume(
+                name,
+                layout.copies,
+                parse_size(size),
+                *owner,
+                *shards,
+                block,
+                parse_duration(expires),
+            )
         )
 
     def volumes(self, deleted: bool = False) -> list[VolumeInfo]:
@@ -120,7 +132,13 @@ class Cluster(Operating):
         new_name: str | None = None,
         snapshot_every: float | str | None = None,
         snapshot_keep: int | None = None,
+        inodes: int | None = None,
+        reserve: int | str | None = None,
+        bandwidth: int | str | None = None,
+        operations: int | None = None,
+        expires: float | str | None = None,
     ) -> VolumeInfo:
+        """Change what is not None. For a quota, limit or expiry, 0 is none. Rates are a second."""
         info = self.call(
             requests.UpdateVolume(
                 name,
@@ -128,6 +146,11 @@ class Cluster(Operating):
                 new_name,
                 None if snapshot_every is None else parse_duration(snapshot_every),
                 snapshot_keep,
+                inodes,
+                None if reserve is None else parse_size(reserve),
+                None if bandwidth is None else parse_rate(bandwidth),
+                operations,
+                None if expires is None else parse_duration(expires),
             )
         )
         if info.name != name:
@@ -162,10 +185,6 @@ class Cluster(Operating):
     def delete_snapshot(self, volume: str, name: str) -> None:
         self.call(requests.DeleteSnapshot(volume, name))
         self._link.detach(f"{volume}@{name}")
-
-    def call(self, request: Request[R]) -> R:
-        """Make any request of `nvstore.protocol` that needs no volume."""
-        return self._link.run("", lambda filesystem: filesystem.lease.call(request))
 
     def _await_ready(self, name: str) -> VolumeInfo:
         while (info := self.volume_info(name)).state != VolumeState.READY:

@@ -1,41 +1,91 @@
-"""The cluster file: where the metadata servers are, and which key to use."""
+"""The cluster file: where the metadata servers are, and which key or token to use."""
 
+import logging
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from nvstore.base.address import META_PORT, Address
-from nvstore.base.config import ConfigFile, write_config
+from nvstore.base.config import ConfigFile, Value, write_config
 from nvstore.base.errors import BadConfig, InvalidArgument
+
+log = logging.getLogger(__name__)
 
 DEFAULT_PATH = Path("/etc/nvstore/cluster.toml")
 ID_BYTES = 16
 KEY_BYTES = 32
+
+_KEYS = ("cluster_id", "key", "meta", "rack", "previous_key", "token", "tls")
 
 
 @dataclass(frozen=True, slots=True)
 class ClusterFile:
     cluster_id: bytes
     key: bytes = field(repr=False)
+    """The cluster's, or the secret of `token`."""
     meta: tuple[Address, ...]
     rack: str = ""
     """Of the host that has this file. Its reads prefer copies there."""
+    previous_key: bytes = field(default=b"", repr=False)
+    """Offered and accepted too, while the key is being changed."""
+    token: int = 0
+    tls: bool = False
+    path: Path | None = field(default=None, compare=False)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str] | None = None) -> "ClusterFile":
-        file = ConfigFile(locate(path), ["cluster_id", "key", "meta", "rack"])
+        file = ConfigFile(locate(path), _KEYS)
         return cls(
             file.get("cluster_id", lambda text: _hex(text, ID_BYTES)),
             file.get("key", lambda text: _hex(text, KEY_BYTES)),
             file.get_list("meta", lambda text: Address.parse(text, META_PORT)),
             file.get("rack", str, ""),
+            file.get("previous_key", lambda text: _hex(text, KEY_BYTES), b""),
+            file.get("token", lambda text: int.from_bytes(_hex(text, 8)), 0),
+            file.get_flag("tls"),
+            file.path,
         )
 
+    @property
+    def keys(self) -> tuple[bytes, ...]:
+        return (self.key, self.previous_key) if self.previous_key else (self.key,)
+
     def save(self, path: Path) -> None:
-        meta = [str(address) for address in self.meta]
-        write_config(
-            path, {"cluster_id": self.cluster_id.hex(), "key": self.key.hex(), "meta": meta}
-        )
+        values: dict[str, Value] = {
+            "cluster_id": self.cluster_id.hex(),
+            "token": f"{self.token:016x}" if self.token else "",
+            "key": self.key.hex(),
+            "previous_key": self.previous_key.hex(),
+            "meta": [str(address) for address in self.meta],
+            "rack": self.rack,
+            "tls": self.tls,
+        }
+        write_config(path, {key: value for key, value in values.items() if value})
+
+
+class Credentials:
+    """A cluster file as it is now, so that its key can change under a running process."""
+
+    def __init__(self, loaded: ClusterFile) -> None:
+        self._file = loaded
+        self._seen: object = None
+
+    def current(self) -> ClusterFile:
+        """A file that is gone, half written or another cluster's changes nothing."""
+        old = self._file
+        if old.path is None:
+            return old
+        try:
+            status = old.path.stat()
+            if (version := (status.st_ino, status.st_ctime_ns, status.st_size)) != self._seen:
+                self._seen, new = version, ClusterFile.load(old.path)
+                if (new.cluster_id, new.token) == (old.cluster_id, old.token):
+                    self._file = new
+        except BadConfig as error:
+            log.warning("keeping the key that was read before: %s", error)
+        except OSError:
+            pass
+        return self._file
 
 
 def locate(path: str | os.PathLike[str] | None = None) -> Path:

@@ -1,6 +1,7 @@
 """TOML files, read as people save them and written so that a crash leaves old or new."""
 
 import codecs
+import contextlib
 import difflib
 import json
 import os
@@ -44,6 +45,12 @@ class ConfigFile:
         if default is _REQUIRED:
             raise self.error(key, "missing; add this key")
         return default
+
+    def get_flag(self, key: str) -> bool:
+        spelled = str(self._values.get(key, False)).strip().lower()
+        if spelled not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
+            raise self.error(key, "expected true or false")
+        return spelled in ("true", "yes", "on", "1")
 
     def get_list(
         self, key: str, parse: Callable[[str], T], default: tuple[T, ...] = _REQUIRED
@@ -93,7 +100,7 @@ def _parse(path: Path) -> dict[str, Any]:
 
 
 def write_config(path: Path, values: Mapping[str, Value]) -> None:
-    """Replace `path` durably with a file of mode 0600."""
+    """Replace `path` durably with a file of mode 0600, or of the old one's owner and mode."""
     lines = (
         f"{key} = {json.dumps(value, ensure_ascii=False)}\n".replace("\x7f", "\\u007f")
         for key, value in values.items()
@@ -105,6 +112,10 @@ def write_config(path: Path, values: Mapping[str, Value]) -> None:
     descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
     try:
         with open(descriptor, "wb") as file:
+            with contextlib.suppress(FileNotFoundError):
+                old = path.stat()
+                os.fchown(descriptor, old.st_uid, old.st_gid)
+                os.fchmod(descriptor, old.st_mode & 0o660)
             file.write(content)
             file.flush()
             os.fsync(descriptor)

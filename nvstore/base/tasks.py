@@ -37,6 +37,12 @@ async def for_each(
         raise failures[0]
 
 
+def first_cause(error: BaseException) -> BaseException:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return error
+
+
 class Promise(Generic[R]):
     """A result, or an Error, that any number of tasks wait for."""
 

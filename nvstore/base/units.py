@@ -44,6 +44,11 @@ def parse_size(text: str | int) -> int:
     return int(exact)
 
 
+def parse_rate(text: str | int) -> int:
+    """Return bytes a second, from a size with or without `/s`."""
+    return parse_size(re.sub(r"/\s*s(ec)?\s*$", "", str(text), flags=re.IGNORECASE))
+
+
 def parse_duration(text: str | float) -> float:
     """Return seconds, from `30`, `30s`, `5m`, `2h`, `7d` or `1h30m`."""
     spelled = str(text).strip().lower()

@@ -12,6 +12,7 @@ from nvstore.base.buffers import BufferPool, Bytes
 from nvstore.base.errors import DeviceFailed, Error, IncompatibleVersion, Unreachable, WrongKey
 from nvstore.base.units import MIB, format_duration
 from nvstore.extents.hedging import Hedger
+from nvstore.extents.throttle import Throttle
 from nvstore.protocol.extents import Copy, DeviceId, Extent, Key, format_device_id
 from nvstore.protocol.nodes import Device, DeviceMap, GetDeviceMap, ReportDamage
 from nvstore.protocol.request import Request
@@ -21,6 +22,7 @@ R = TypeVar("R")
 
 _MAP_LIFE_S = 2.0
 _MAP_REST_S = 0.1
+_GRANT_S = 60.0
 _REQUEST_S = 30.0
 """A device that takes longer over one extent is treated as dead, though its daemon answers."""
 _FIRST_SUSPICION_S = 1.0
@@ -53,6 +55,7 @@ class Devices:
         self.turn = endpoint.system.random_id() % (1 << 20)
         """Counts extents from a random start, so that clients do not stripe in step."""
         self.for_upkeep = for_upkeep
+        self._throttle = Throttle(meta.call)
         self.hedger = Hedger(nursery)
         self.parity_buffers = BufferPool(_CODING_BYTES)
         self.decode_buffers = BufferPool(_CODING_BYTES)
@@ -78,13 +81,18 @@ class Devices:
                 self._distances = self._measure_distances()
                 self._fetched_at = trio.current_time()
 
-    async def prepare(self) -> None:
-        """Wait for the first map only: an old one still serves while a new one is fetched."""
-        if not self.by_id:
+    async def prepare(self, size_bytes: int = 0, operations: int = 0) -> None:
+        """Wait for the volume's limits to allow this much, and for the first map.
+
+        An old map still serves while a new one is fetched, unless its grant may have expired.
+        """
+        if not self.by_id or (self.map.grant and trio.current_time() - self._fetched_at > _GRANT_S):
             await self.refresh()
         elif trio.current_time() - self._fetched_at > _MAP_LIFE_S and not self._fetch_queued:
             self._fetch_queued = True
             self._nursery.start_soon(self._refresh_quietly)
+        if operations and (self.map.bytes_per_s or self.map.operations_per_s):
+            await self._throttle.spend(self.map, size_bytes, operations)
 
     def is_trusted(self, device_id: DeviceId) -> bool:
         device, suspicion = self.by_id.get(device_id), self._suspects.get(device_id)

@@ -11,7 +11,7 @@ from types import MappingProxyType
 
 from nvstore.base import coding
 from nvstore.base.checksum import BLOCK_BYTES, block_checksums, blocks_for
-from nvstore.base.errors import CopyMissing, Corrupt, DeviceFailed, Error, Unreachable
+from nvstore.base.errors import AccessDenied, CopyMissing, Corrupt, DeviceFailed, Error, Unreachable
 from nvstore.base.tasks import for_each
 from nvstore.extents.devices import Devices
 from nvstore.protocol.extents import Copy, Extent, Get
@@ -40,7 +40,7 @@ def by_shard(extent: Extent, offset: int, length: int) -> list[tuple[int, int, i
 
 
 async def fetch(devices: Devices, extent: Extent, offset: int, into: memoryview) -> None:
-    await devices.prepare()
+    await devices.prepare(len(into), 1)
     if not extent.parity_shards:
         return await fetch_shard(devices, extent, 0, offset, into)
     parts: dict[int, tuple[int, memoryview]] = {}
@@ -172,13 +172,16 @@ async def fetch_copy(
         edges = memoryview(bytearray(before + after))
         buffers = [edges[:before], into, edges[before:]]
     count = blocks_for(before + len(into))
-    request = Get(copy.device, copy.key, first_block, count, upkeep=devices.for_upkeep)
+    grant = extent.grant or devices.map.grant
+    request = Get(copy.device, copy.key, first_block, count, grant, devices.for_upkeep)
     for _ in range(2):  # The network can damage a reply too: one mismatch does not blame the copy.
         try:
             reply = await devices.call(copy.device, request, into=buffers)
         except (CopyMissing, Corrupt):
             devices.report_damage(copy.key)
             raise
+        except AccessDenied as error:  # A new map of the file has a new grant.
+            raise CopyMissing(str(error)) from None
         if reply.checksums == block_checksums(buffers, extent.id, copy.shard, first_block):
             return
     devices.report_damage(copy.key)

@@ -33,8 +33,8 @@ async def store(
 
     With too few nodes up for that many shards, they are stored as copies, and coded later.
     """
-    if layout.parity_shards and (size_bytes := sum(map(len, buffers))) >= MIN_CODED_BYTES:
-        await devices.prepare()
+    await devices.prepare(size_bytes := sum(map(len, buffers)), 1)
+    if layout.parity_shards and size_bytes >= MIN_CODED_BYTES:
         parity_bytes = layout.parity_shards * shard_bytes(size_bytes, layout.data_shards)
         try:
             async with devices.parity_buffers.borrowed(parity_bytes) as parity:
@@ -98,7 +98,8 @@ class _Upload:
 
     async def _attempt(self) -> Extent:
         devices, layout = self._devices, self._layout
-        await (devices.refresh() if self._tries else devices.prepare())
+        if self._tries:
+            await devices.refresh()
         self._tries += 1
         self._refusals.clear()
         while targets := list(zip(self._missing, self._targets(), strict=False)):
@@ -127,7 +128,8 @@ class _Upload:
     async def _put(self, target: tuple[int, Device]) -> None:
         shard, device = target
         copy, upkeep = Copy(self._keys.new_key(), device.id, shard), self._devices.for_upkeep
-        request = Put(device.id, copy.key, self._id, shard, self._checksums[shard], upkeep=upkeep)
+        checksums, grant = self._checksums[shard], self._devices.map.grant
+        request = Put(device.id, copy.key, self._id, shard, checksums, grant=grant, upkeep=upkeep)
         try:
             await self._devices.call(device.id, request, payload=self._shards[shard])
         except Error as error:

@@ -89,16 +89,14 @@ async def _bad_copies(
 ) -> list[str]:
     """Read what every copy and parity shard holds of a slice."""
     parts = by_shard(extent, piece.extent_offset, piece.length)
-    ranges = {shard: (start, length) for shard, start, length in parts}
-    parity_range = parts[0][1:] if len(parts) == 1 else (0, extent.shard_bytes)
     failures = []
     for copy in extent.copies:
-        if copy.shard in ranges or copy.shard >= extent.data_shards:
-            start, length = ranges.get(copy.shard, parity_range)
-            try:
+        is_parity = copy.shard >= extent.data_shards
+        try:
+            for start, length in {part[1:] for part in parts if is_parity or part[0] == copy.shard}:
                 await fetch_copy(devices, extent, copy, start, buffer[:length])
-            except Error as error:
-                failures.append(str(error))
+        except Error as error:
+            failures.append(str(error))
     return failures
 
 

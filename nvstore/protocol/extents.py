@@ -61,6 +61,8 @@ class Extent:
     """Eight bytes of BLAKE2b for each shard, over that shard's block checksums."""
     data_shards: int = 1
     parity_shards: int = 0
+    grant: bytes = b""
+    """In a map for a token: lets it read the blocks that this file uses."""
 
     @property
     def shard_bytes(self) -> int:
@@ -114,6 +116,7 @@ class BlockRange:
     key: Key
     first_block: int
     block_count: int
+    grant: bytes = b""
 
 
 @record
@@ -128,5 +131,4 @@ class GetMany(Request[ManyBlocks]):
 
     device: DeviceId
     ranges: tuple[BlockRange, ...]
-    grant: bytes = b""
     upkeep: bool = False

@@ -28,7 +28,7 @@ class Attr:
     round: int
     """The top directory of the checkpoint that this inode was staged in, or 0."""
     parent: int
-    """Of a directory."""
+    """Of a directory. For a file with no name, where it last had one."""
     target: bytes
     xattrs: int
     """How many extended attributes it has."""

@@ -41,6 +41,8 @@ class OpenLease(Request[Granted]):
     """Identifies a mount point on one boot of one host. See `EndDeadMount`."""
     generation: int = 0
     """As `volume_id`: another snapshot may have been given the name since."""
+    replaces: int = 0
+    """The lease that was lost. An evicted one is not replaced."""
 
 
 @request(41, Access.ANY, Effect.REPEATABLE)

@@ -85,6 +85,11 @@ class DeviceMap:
     devices: tuple[Device, ...]
     reclaiming: bool = False
     """Deleted data still holds space that will soon be free."""
+    grant: bytes = b""
+    """For a token that may write: lets it store and read the keys of its lease."""
+    bytes_per_s: int = 0
+    operations_per_s: int = 0
+    """The limits of the lease's volume, 0 being none. See `Draw`."""
 
 
 @request(10, Access.ANY)
@@ -122,8 +127,19 @@ class DeviceOrders:
 
 
 @record
+class SealedPass:
+    token: int
+    read_only: bool
+    sealed: tuple[bytes, ...]
+    """Its secret, then the key that signs its grants."""
+
+
+@record
 class Orders:
     devices: tuple[DeviceOrders, ...]
+    passes: tuple[SealedPass, ...] | None = None
+    """Every token, unless the daemon has this version of them."""
+    passes_version: int = 0
 
 
 @request(11, Access.NODE, Effect.REPEATABLE)
@@ -137,6 +153,7 @@ class Heartbeat(Request[Orders]):
     devices: tuple[DeviceReport, ...]
     busy: bool = False
     """Clients have read or written since the last heartbeat."""
+    passes_version: int = 0
 
 
 @record

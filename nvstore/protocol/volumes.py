@@ -40,6 +40,12 @@ class VolumeInfo:
     data_shards: int = 1
     parity_shards: int = 0
     block: bool = False
+    max_inodes: int = 0
+    reserved_bytes: int = 0
+    bytes_per_s: int = 0
+    operations_per_s: int = 0
+    expires_ns: int = 0
+    """In each of these five, 0 is none."""
 
     @property
     def layout(self) -> Layout:
@@ -62,6 +68,7 @@ class CreateVolume(Request[VolumeInfo]):
     parity_shards: int = 0
     """With parity, `copies` is ignored."""
     block: bool = False
+    expires_s: float = 0.0
 
 
 @request(21, Access.ADMIN)
@@ -85,6 +92,11 @@ class UpdateVolume(Request[VolumeInfo]):
     new_name: str | None = None
     snapshot_every_s: float | None = None
     snapshot_keep: int | None = None
+    max_inodes: int | None = None
+    reserved_bytes: int | None = None
+    bytes_per_s: int | None = None
+    operations_per_s: int | None = None
+    expires_s: float | None = None
 
 
 @request(24, Access.ADMIN, Effect.ONCE)

@@ -9,31 +9,19 @@ import trio
 
 from nvstore.base.address import Address
 from nvstore.base.buffers import Bytes
-from nvstore.base.cluster_file import ClusterFile
 from nvstore.base.errors import Error, InvalidArgument, ProtocolError, Unreachable, rebuild
-from nvstore.base.system import System
 from nvstore.protocol import codec
 from nvstore.protocol.frames import NO_ORIGIN, Header, Kind, Origin, pack_frame
 from nvstore.protocol.request import Failure, Request
-from nvstore.rpc import handshake
+from nvstore.rpc.dialing import Endpoint as Endpoint
+from nvstore.rpc.dialing import dial_any
 from nvstore.rpc.framing import FramedStream
-from nvstore.rpc.meter import Meter
-from nvstore.rpc.transport import Network, Stream, TcpNetwork
+from nvstore.rpc.transport import Stream
 
 R = TypeVar("R")
 
 SILENCE_S = 5
 """A server that owes a reply speaks every second, so this much silence means it is gone."""
-
-
-@dataclass(frozen=True, slots=True)
-class Endpoint:
-    """All that a process needs to talk to its cluster."""
-
-    cluster: ClusterFile
-    network: Network = field(default_factory=TcpNetwork)
-    system: System = field(default_factory=System)
-    meter: Meter | None = None
 
 
 @dataclass(slots=True)
@@ -187,27 +175,17 @@ class Channel:
     async def _connect(self) -> _Connection:
         earlier_refusal = self._refusal
         async with self._connecting:
-            if self._connection is not None and self._connection.failure is None:
-                return self._connection
+            if self._connection is not None:
+                if self._connection.failure is None:
+                    return self._connection
+                self._connection = None
+                self._addresses.append(self._addresses.pop(0))  # It may have gone silent.
             if self._refusal is earlier_refusal:  # Else an attempt failed while this one queued.
-                for _ in range(len(self._addresses)):
-                    try:
-                        self._connection = _Connection(await self._dial(self._addresses[0]))
-                    except Error as error:
-                        self._refusal = error.again()
-                        self._addresses.append(self._addresses.pop(0))
-                    else:
-                        self._nursery.start_soon(self._connection.run)
-                        return self._connection
+                try:
+                    self._connection = _Connection(await dial_any(self._endpoint, self._addresses))
+                except Error as error:
+                    self._refusal = error.again()
+                else:
+                    self._nursery.start_soon(self._connection.run)
+                    return self._connection
             raise (self._refusal or Unreachable("the server has no address")).again()
-
-    async def _dial(self, address: Address) -> Stream:
-        with trio.move_on_after(handshake.TIMEOUT_S):
-            stream = await self._endpoint.network.connect(address)
-            try:
-                await handshake.introduce(stream, self._endpoint.cluster, self._endpoint.system)
-            except BaseException:
-                stream.close()
-                raise
-            return stream
-        raise Unreachable(f"{address} did not answer within {handshake.TIMEOUT_S:g} s")

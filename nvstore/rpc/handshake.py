@@ -2,18 +2,21 @@
 
     client  hello      magic, lowest and highest version, cluster id, key id, nonce
     server  challenge  magic, verdict, version, nonce
-    client  proof      HMAC-SHA256(key, "client" + hello + challenge)
-    server  proof      HMAC-SHA256(key, "server" + hello + challenge), or zeros to refuse
+    client  proof      HMAC-SHA256(key, "client" + hello + challenge + binding)
+    server  proof      HMAC-SHA256(key, "server" + hello + challenge + binding), or zeros to refuse
 
-Every message has a fixed size, so nothing is allocated for a peer that has proved nothing.
+All of it may run inside TLS, and the binding is then the hash of the server's certificate. Every
+message has a fixed size, so nothing more is allocated for a peer that has proved nothing.
 """
 
 import enum
 import hmac
 import struct
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 from nvstore.base.cluster_file import ClusterFile
-from nvstore.base.errors import IncompatibleVersion, ProtocolError, WrongKey
+from nvstore.base.errors import IncompatibleVersion, ProtocolError, Unreachable, WrongKey
 from nvstore.base.system import System
 from nvstore.rpc.transport import Stream
 
@@ -21,7 +24,7 @@ WIRE_VERSIONS = range(1, 2)
 TIMEOUT_S = 5.0
 
 _MAGIC = b"NVSTORE\n"
-_CLUSTER_KEY_ID = 0
+_TLS_RECORD = b"\x16"
 _NONCE_BYTES = 32
 _PROOF_BYTES = 32
 _HELLO = struct.Struct("<8sHH16sQ32s")
@@ -33,46 +36,85 @@ class _Verdict(enum.IntEnum):
     NO_COMMON_VERSION = 1
     OTHER_CLUSTER = 2
     UNKNOWN_KEY = 3
+    STANDBY = 4
+    TLS_REQUIRED = 5
 
 
-async def introduce(stream: Stream, cluster: ClusterFile, system: System) -> None:
+class TlsRequired(Unreachable):
+    pass
+
+
+class KeyRefused(WrongKey):
+    """The cluster is the right one, so another of its keys may do."""
+
+
+@dataclass(frozen=True, slots=True)
+class Proved:
+    token: int
+    """0 for the cluster key."""
+    key: bytes = field(repr=False)
+    encrypted: bool
+
+
+async def introduce(stream: Stream, cluster: ClusterFile, system: System, key: bytes = b"") -> None:
     """Run the client's side."""
-    nonce = system.random_bytes(_NONCE_BYTES)
+    nonce, key = system.random_bytes(_NONCE_BYTES), key or cluster.key
     hello = _HELLO.pack(
-        _MAGIC, WIRE_VERSIONS[0], WIRE_VERSIONS[-1], cluster.cluster_id, _CLUSTER_KEY_ID, nonce
+        _MAGIC, WIRE_VERSIONS[0], WIRE_VERSIONS[-1], cluster.cluster_id, cluster.token, nonce
     )
     await stream.send([hello])
-    challenge = await _receive_greeting(stream, _CHALLENGE.size)
+    challenge = await _receive_greeting(stream, await _receive(stream, len(_MAGIC)), _CHALLENGE)
     _, verdict, version, _ = _CHALLENGE.unpack(challenge)
     _raise_for(verdict, version, stream)
     if version not in WIRE_VERSIONS:
         _raise_for(_Verdict.NO_COMMON_VERSION, version, stream)
-    await stream.send([_proof(cluster, b"client", hello, challenge)])
-    proof = await _receive(stream, _PROOF_BYTES)
-    if not hmac.compare_digest(proof, _proof(cluster, b"server", hello, challenge)):
-        raise _wrong_key(stream)
+    said = hello + challenge + getattr(stream, "binding", b"")
+    await stream.send([_proof(key, b"client", said)])
+    if not hmac.compare_digest(await _receive(stream, _PROOF_BYTES), _proof(key, b"server", said)):
+        raise KeyRefused(f"wrong key: {stream.peer} has another; check the key in the cluster file")
 
 
-async def admit(stream: Stream, cluster: ClusterFile, system: System) -> None:
-    """Run the server's side."""
-    hello = await _receive_greeting(stream, _HELLO.size)
-    _, lowest, highest, cluster_id, key_id, _ = _HELLO.unpack(hello)
+async def admit(
+    stream: Stream,
+    cluster: ClusterFile,
+    system: System,
+    keys_of: Callable[[int], tuple[bytes, ...]],
+    standby: bool = False,
+) -> tuple[Stream, Proved]:
+    """Run the server's side. Return the stream to go on with, which may be one inside this."""
+    start = await _receive(stream, len(_MAGIC))
+    if encrypted := start.startswith(_TLS_RECORD):
+        from nvstore.rpc.tls import TlsStream
+
+        stream = await TlsStream.accept(stream, start)
+        start = await _receive(stream, len(_MAGIC))
+    hello = await _receive_greeting(stream, start, _HELLO)
+    _, lowest, highest, cluster_id, token, _ = _HELLO.unpack(hello)
     version = min(highest, WIRE_VERSIONS[-1])
     verdict = _Verdict.GO_ON
     if version < max(lowest, WIRE_VERSIONS[0]):
         verdict, version = _Verdict.NO_COMMON_VERSION, WIRE_VERSIONS[-1]
     elif cluster_id != cluster.cluster_id:
         verdict = _Verdict.OTHER_CLUSTER
-    elif key_id != _CLUSTER_KEY_ID:
+    elif standby:
+        verdict = _Verdict.STANDBY
+    elif cluster.tls and not encrypted:
+        verdict = _Verdict.TLS_REQUIRED
+    elif not keys_of(token):
         verdict = _Verdict.UNKNOWN_KEY
     challenge = _CHALLENGE.pack(_MAGIC, verdict, version, system.random_bytes(_NONCE_BYTES))
     await stream.send([challenge])
     _raise_for(verdict, highest, stream)
-    proof = await _receive(stream, _PROOF_BYTES)
-    if not hmac.compare_digest(proof, _proof(cluster, b"client", hello, challenge)):
-        await stream.send([bytes(_PROOF_BYTES)])
-        raise _wrong_key(stream)
-    await stream.send([_proof(cluster, b"server", hello, challenge)])
+    proof, said = (
+        await _receive(stream, _PROOF_BYTES),
+        hello + challenge + getattr(stream, "binding", b""),
+    )
+    for key in keys_of(token):
+        if hmac.compare_digest(proof, _proof(key, b"client", said)):
+            await stream.send([_proof(key, b"server", said)])
+            return stream, Proved(token, key, encrypted)
+    await stream.send([bytes(_PROOF_BYTES)])
+    raise WrongKey(f"wrong key: {stream.peer} has another; check the key in the cluster file")
 
 
 def _raise_for(verdict: int, peer_version: int, stream: Stream) -> None:
@@ -83,22 +125,24 @@ def _raise_for(verdict: int, peer_version: int, stream: Stream) -> None:
         )
     if verdict == _Verdict.OTHER_CLUSTER:
         raise WrongKey(f"{stream.peer} belongs to another cluster; check the cluster file")
+    if verdict == _Verdict.STANDBY:
+        raise Unreachable(f"{stream.peer} is a standby, or cannot reach its database")
+    if verdict == _Verdict.TLS_REQUIRED:
+        raise TlsRequired(f"{stream.peer} requires TLS")
     if verdict != _Verdict.GO_ON:
-        raise _wrong_key(stream)
+        raise WrongKey(
+            f"the token is unknown, expired or revoked at {stream.peer}; ask for a new one"
+        )
 
 
-def _wrong_key(stream: Stream) -> WrongKey:
-    return WrongKey(f"wrong key: {stream.peer} has another; check the key in the cluster file")
+def _proof(key: bytes, role: bytes, said: bytes) -> bytes:
+    return hmac.digest(key, role + said, "sha256")
 
 
-def _proof(cluster: ClusterFile, role: bytes, hello: bytes, challenge: bytes) -> bytes:
-    return hmac.digest(cluster.key, role + hello + challenge, "sha256")
-
-
-async def _receive_greeting(stream: Stream, size_bytes: int) -> bytes:
-    if await _receive(stream, len(_MAGIC)) != _MAGIC:
+async def _receive_greeting(stream: Stream, start: bytes, shape: struct.Struct) -> bytes:
+    if start != _MAGIC:
         raise ProtocolError(f"{stream.peer} does not speak the nvstore protocol")
-    return _MAGIC + await _receive(stream, size_bytes - len(_MAGIC))
+    return _MAGIC + await _receive(stream, shape.size - len(_MAGIC))
 
 
 async def _receive(stream: Stream, size_bytes: int) -> bytes:

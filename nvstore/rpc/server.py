@@ -17,11 +17,14 @@ from nvstore.protocol.request import Failure, Request
 from nvstore.rpc import handshake
 from nvstore.rpc.client import Endpoint
 from nvstore.rpc.framing import FramedStream
+from nvstore.rpc.gate import Gate, Pass
 from nvstore.rpc.transport import Listener, Stream
 
 log = logging.getLogger(__name__)
 
 MAX_HANDSHAKES = 1024
+"""With more, the oldest is dropped, so that silent peers cannot keep others out."""
+MAX_CONNECTIONS_PER_TOKEN = 32768
 MAX_CALLS_PER_CONNECTION = 4096
 STALL_S = 10
 """A peer that stops in mid-frame, sending or receiving, holds buffers for no longer."""
@@ -35,6 +38,8 @@ _NO_PAYLOAD = memoryview(b"")
 class Peer:
     address: str
     connected: bool = True
+    token: int = 0
+    """0 if it proved the cluster key."""
 
 
 @dataclass(slots=True)
@@ -44,14 +49,19 @@ class Call:
     peer: Peer
     origin: Origin
     pool: BufferPool
+    turn: trio.StrictFIFOLock
+    """Shared by a tenant's calls, so that it has one place in the queue for buffers."""
     payload: memoryview = _NO_PAYLOAD
     reply_payload: Sequence[Bytes] = ()
     borrowed: list[memoryview] = field(default_factory=list)
 
     async def borrow(self, size_bytes: int) -> memoryview:
         """Wait for an aligned buffer. Borrow at most once a call, or the pool can deadlock."""
-        self.borrowed.append(await self.pool.take(size_bytes))
-        return self.borrowed[-1]
+        if (buffer := self.pool.try_take(size_bytes)) is None:
+            async with self.turn:
+                buffer = await self.pool.take(size_bytes)
+        self.borrowed.append(buffer)
+        return buffer
 
     def release(self) -> None:
         while self.borrowed:
@@ -68,41 +78,88 @@ class Server:
         endpoint: Endpoint,
         handlers: Mapping[type[Request[Any]], Handler],
         payload_budget_bytes: int = 0,
+        passes: Mapping[int, Pass] | None = None,
+        standby: bool = False,
     ) -> None:
         self.endpoint = endpoint
         self.routes = {kind.CODE: (kind, handler) for kind, handler in handlers.items()}
         self.pool = BufferPool(payload_budget_bytes)
         self.bodies = Budget(_BODY_BUDGET_BYTES)
-        self._handshakes = trio.Semaphore(MAX_HANDSHAKES)
+        self.gate = Gate(endpoint.credentials, {} if passes is None else passes)
+        self._standby = standby
+        self._handshakes: dict[trio.CancelScope, None] = {}
+        self._tenants: dict[int, _Tenant] = {}
 
     async def serve(self, listener: Listener) -> None:
         """Run until cancelled, then close the listener and every connection."""
         with contextlib.closing(listener):
             async with trio.open_nursery() as nursery:
+                nursery.start_soon(self._follow_key)
                 while True:
-                    await self._handshakes.acquire()
-                    nursery.start_soon(self._serve_stream, await listener.accept())
+                    stream = await listener.accept()
+                    if len(self._handshakes) >= MAX_HANDSHAKES:
+                        del self._handshakes[oldest := next(iter(self._handshakes))]
+                        oldest.cancel()
+                    scope = trio.CancelScope(deadline=trio.current_time() + handshake.TIMEOUT_S)
+                    self._handshakes[scope] = None
+                    nursery.start_soon(self._serve_stream, stream, scope)
 
-    async def _serve_stream(self, stream: Stream) -> None:
+    async def _follow_key(self) -> None:
+        while True:
+            await trio.sleep(1)
+            self.gate.reload()
+
+    async def _serve_stream(self, stream: Stream, scope: trio.CancelScope) -> None:
         with contextlib.closing(stream):
             try:
-                with trio.fail_after(handshake.TIMEOUT_S):
-                    await handshake.admit(stream, self.endpoint.cluster, self.endpoint.system)
-            except (Unreachable, trio.TooSlowError):
+                with scope:
+                    self.gate.reload()
+                    stream, proved = await handshake.admit(
+                        stream,
+                        self.gate.cluster,
+                        self.endpoint.system,
+                        self.gate.keys_of,
+                        self._standby,
+                    )
+            except Unreachable:
                 return
             except Error as error:
                 log.warning("refused a connection: %s", error)
                 return
             finally:
-                self._handshakes.release()
-            await _Connection(self, stream).run()
+                self._handshakes.pop(scope, None)
+            if not scope.cancelled_caught:
+                await self._serve_proved(stream, proved)
+
+    async def _serve_proved(self, stream: Stream, proved: handshake.Proved) -> None:
+        """Each connection with the cluster key counts as a tenant of its own."""
+        tenant = self._tenants.setdefault(proved.token, _Tenant()) if proved.token else _Tenant()
+        if tenant.connections >= MAX_CONNECTIONS_PER_TOKEN:
+            return
+        tenant.connections += 1
+        try:
+            await _Connection(self, stream, proved, tenant).run()
+        finally:
+            tenant.connections -= 1
+            if not tenant.connections:
+                self._tenants.pop(proved.token, None)
+
+
+@dataclass(slots=True)
+class _Tenant:
+    connections: int = 0
+    turn: trio.StrictFIFOLock = field(default_factory=trio.StrictFIFOLock)
 
 
 class _Connection:
-    def __init__(self, server: Server, stream: Stream) -> None:
+    def __init__(
+        self, server: Server, stream: Stream, proved: handshake.Proved, tenant: _Tenant
+    ) -> None:
         self._server = server
         self._frames = FramedStream(stream)
-        self._peer = Peer(stream.peer)
+        self._proved = proved
+        self._tenant = tenant
+        self._peer = Peer(stream.peer, token=proved.token)
         self._slots = trio.Semaphore(MAX_CALLS_PER_CONNECTION)
         self._in_frame = False
 
@@ -130,7 +187,7 @@ class _Connection:
             self._slots.acquire_nowait()
         except trio.WouldBlock:
             await self._slots.acquire()
-        call = Call(self._peer, header.origin, self._server.pool)
+        call = Call(self._peer, header.origin, self._server.pool, self._tenant.turn)
         if kind is None:
             await self._in_time(self._frames.discard(header.body_bytes + header.payload_bytes))
             request: object = header.code
@@ -167,6 +224,8 @@ class _Connection:
         started = trio.current_time() if meter else 0.0
         try:
             try:
+                if self._peer.token and isinstance(request, Request):
+                    self._server.gate.require_access(self._peer.token, type(request))
                 body = codec.encode(await handler(call, request))
                 payload = call.reply_payload
                 frame = pack_frame(Kind.REPLY, number, body, sum(map(len, payload)))
@@ -199,6 +258,12 @@ class _Connection:
         while max(stalled_in, stalled_out) < STALL_S:
             received_at, sent_at = frames.received_at, frames.sent_at
             await trio.sleep(1)
+            if not self._server.gate.still_admits(self._proved):
+                log.info(
+                    "ended the connection from %s: its key is no longer valid", self._peer.address
+                )
+                frames.stream.close()
+                return
             stalled_in = (
                 stalled_in + 1 if self._in_frame and frames.received_at == received_at else 0
             )

@@ -12,6 +12,7 @@ import trio
 from nvstore.base.address import Address
 from nvstore.base.buffers import Bytes, skip_bytes
 from nvstore.base.errors import Error, Unreachable
+from nvstore.base.tasks import first_cause
 from nvstore.base.units import KIB
 
 BULK_BYTES = 64 * KIB
@@ -175,9 +176,7 @@ def _close(open_socket: socket.socket) -> None:
 
 
 def _cause(error: BaseException) -> str:
-    error = error.__cause__ or error
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
+    error = first_cause(error.__cause__ or error)
     if isinstance(error, OSError) and error.errno:
         return os.strerror(error.errno) if error.errno > 0 else str(error.strerror)
     return str(error)

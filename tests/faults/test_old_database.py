@@ -12,7 +12,10 @@ from nvstore.protocol import codec
 from nvstore.protocol.extents import Put
 from nvstore.protocol.frames import HEADER_BYTES, unpack_header
 from nvstore.protocol.volumes import CreateVolume
+from tests.postgres import sqlite_only
 from tests.simulation.runner import simulated
+
+pytestmark = sqlite_only
 
 ALARM = "the deletion alarm is on"
 

@@ -101,10 +101,10 @@ def paused_upkeep(monkeypatch):
     """Every step of upkeep is tiny, and waits a random time, so that anything can come between."""
     write, random = Committer.write, Random(0)
 
-    async def write_later(committer, operation, short=True):
+    async def write_later(committer, operation, short=True, tenant=0):
         if not short:
             await trio.sleep(random.choice((0, 0, 0.05, 1.5)))
-        return await write(committer, operation, short)
+        return await write(committer, operation, short, tenant)
 
     monkeypatch.setattr(Committer, "write", write_later)
     monkeypatch.setattr(jobs, "_STEP_ROWS", 16)

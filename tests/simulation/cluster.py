@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import itertools
-import sqlite3
 from collections import Counter
 from dataclasses import replace
 from random import Random
@@ -14,6 +13,7 @@ from nvstore.base.address import META_PORT, STORAGE_PORT, Address
 from nvstore.base.checksum import BLOCK_BYTES
 from nvstore.base.cluster_file import ClusterFile
 from nvstore.base.errors import DeviceFailed, Error
+from nvstore.base.sealing import seal
 from nvstore.base.system import System
 from nvstore.base.tasks import Promise
 from nvstore.base.units import MIB
@@ -22,14 +22,17 @@ from nvstore.fs.settings import Settings
 from nvstore.protocol.layout import Layout
 from nvstore.protocol.nodes import GetDeviceMap, GetStatus
 from nvstore.protocol.operating import AwaitRepair, CheckMetadata, FindLosses, ScrubStep
+from nvstore.protocol.tenants import CreateToken
 from nvstore.protocol.volumes import CreateVolume
 from nvstore.rpc.client import Channel, Endpoint
 from nvstore_daemon.meta.config import MetaConfig, UpkeepConfig
+from nvstore_daemon.meta.db.engines import Postgres
 from nvstore_daemon.meta.server import serve
 from nvstore_daemon.storage.config import StorageConfig
 from nvstore_daemon.storage.format.records import unpack_entry
 from nvstore_daemon.storage.recovery import initialize, recover
 from nvstore_daemon.storage.server import serve_disks
+from tests.postgres import Queries
 from tests.simulation.client import Client
 from tests.simulation.disk import SimulatedDisk
 from tests.simulation.network import Host, SimulatedNetwork
@@ -84,12 +87,14 @@ class Simulation:
     """The daemons are `meta`, `node1`, `node2` and so on, and there is one volume."""
 
     def __init__(
-        self, directory, seed, nursery, nodes=3, layout="2", racks=0, disk_mib=64, **upkeep
+        self, directory, url, seed, nursery, nodes=3, layout="2", racks=0, disk_mib=64, **upkeep
     ):
         self.random = Random(seed)
         self.network = SimulatedNetwork(Random(f"network {seed}"))
         self.database = directory / "meta.db"
-        self.config = MetaConfig(_CLUSTER, _CLUSTER.meta[0], self.database, UpkeepConfig(**upkeep))
+        self.query = Queries(url or self.database)
+        location = Postgres.parse(url) if url else self.database
+        self.config = MetaConfig(_CLUSTER, _CLUSTER.meta[0], location, UpkeepConfig(**upkeep))
         self.layout = Layout.parse(layout) if "+" in layout else Layout(int(layout))
         self.system = SimulatedSystem(Random(f"system {seed}"))
         self.nodes = [f"node{number + 1}" for number in range(nodes)]
@@ -134,19 +139,29 @@ class Simulation:
                 config = StorageConfig(_CLUSTER, name, rack=rack, listen=listen)
                 await self._spawn(name, serve_disks, config, [self.disks[name]])
 
-    async def client(self, volume=VOLUME, *, mount=False, rack="", **settings):
+    async def client(self, volume=VOLUME, *, mount=False, rack="", token=None, **settings):
         """With `mount`, it caches under recall as a mount does."""
         name = f"client{next(self._numbers)}"
         settings = Settings(mount=name if mount else "", **settings)
-        opened = await self._spawn(name, _serve_client, volume, settings, rack=rack)
+        opened = await self._spawn(
+            name, _serve_client, volume, settings, file=replace(token or _CLUSTER, rack=rack)
+        )
         if isinstance(opened, Error):
             raise opened
         return Client(name, opened)
 
-    def channel(self):
-        """A connection to the metadata server that keeps none of a client's rules."""
-        endpoint = Endpoint(_CLUSTER, Host(self.network, "bare"), self.system)
-        return Channel(endpoint, _CLUSTER.meta, self._nursery)
+    def channel(self, token=None, node=None):
+        """A connection, to the metadata server or a node, that keeps none of a client's rules."""
+        endpoint = Endpoint(token or _CLUSTER, Host(self.network, "bare"), self.system)
+        addresses = [Address(node, STORAGE_PORT)] if node else _CLUSTER.meta
+        return Channel(endpoint, addresses, self._nursery)
+
+    async def new_token(self, volume=VOLUME, **scope):
+        """Return its cluster file."""
+        secret = self.random.randbytes(32)
+        sealed = seal(_CLUSTER.keys, secret, self.system)
+        token = await self.admin.call(CreateToken(volume, sealed, **scope))
+        return replace(_CLUSTER, key=secret, token=token.id)
 
     async def kill(self, *names):
         """A storage node loses power as well."""
@@ -215,11 +230,6 @@ class Simulation:
     def used_bytes(self):
         return self.query("SELECT sum(used_bytes) FROM devices WHERE state = 'up'")[0][0]
 
-    def query(self, sql, *parameters):
-        uri = self.database.as_uri() + "?mode=ro"
-        with contextlib.closing(sqlite3.connect(uri, uri=True)) as db:
-            return db.execute(sql, parameters).fetchall()
-
     def count(self, rows):
         return self.query(f"SELECT count(*) FROM {rows}")[0][0]
 
@@ -279,13 +289,14 @@ class Simulation:
             )
         )
 
-    async def _spawn(self, name, main, first, *others, rack=""):
+    async def _spawn(self, name, main, first, *others, file=_CLUSTER):
         process = self._processes[name] = _Process(Host(self.network, name))
-        endpoint = Endpoint(replace(_CLUSTER, rack=rack), process.host, self.system.on(name))
+        endpoint = Endpoint(file, process.host, self.system.on(name))
         return await self._nursery.start(process.run, main, first, endpoint, *others)
 
     async def shut_down(self):
         await self.kill(*self._processes)
+        self.query.close()
 
 
 async def _serve_client(volume, endpoint, settings, *, task_status):

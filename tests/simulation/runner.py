@@ -12,6 +12,7 @@ import trio.testing
 from trio._core import _run as scheduler
 
 from tests.consistency import inconsistencies
+from tests.postgres import database_for_test
 from tests.simulation.cluster import Simulation
 
 _MEMORY = Path("/dev/shm")
@@ -30,10 +31,10 @@ class _Bugs(logging.Handler):
 def simulate(scenario, seed, **shape):
     """Call `scenario` with a booted Simulation, and check the database and the logs last."""
 
-    async def main(directory):
+    async def main(directory, url):
         failure = result = None
         async with trio.open_nursery() as nursery:
-            sim = Simulation(directory, seed, nursery, **shape)
+            sim = Simulation(directory, url, seed, nursery, **shape)
             try:
                 await sim.boot()
                 result = await scenario(sim)
@@ -51,12 +52,13 @@ def simulate(scenario, seed, **shape):
     try:
         with (
             tempfile.TemporaryDirectory(dir=_MEMORY if _MEMORY.is_dir() else None) as directory,
+            database_for_test() as url,
             # Trio shuffles runnable tasks, and offers only these private names to seed that.
             mock.patch.object(scheduler, "_ALLOW_DETERMINISTIC_SCHEDULING", True),
         ):
             scheduler._r.seed(seed)
             return trio.run(
-                main, Path(directory), clock=trio.testing.MockClock(autojump_threshold=0)
+                main, Path(directory), url, clock=trio.testing.MockClock(autojump_threshold=0)
             )
     finally:
         logging.getLogger().removeHandler(bugs)

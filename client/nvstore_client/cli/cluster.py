@@ -1,14 +1,16 @@
 """`nvstore cluster`: the identity and the configs of a cluster on real hosts."""
 
 import os
+import secrets
 import socket
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from nvstore.base.address import META_PORT, Address
-from nvstore.base.cluster_file import DEFAULT_PATH
+from nvstore.base.cluster_file import DEFAULT_PATH, KEY_BYTES, ClusterFile, locate
 from nvstore.base.config import write_config
 from nvstore.base.errors import InvalidArgument
 from nvstore_client.cli.new_files import locked_directory, new_cluster_file, refuse_existing
@@ -27,8 +29,12 @@ def init(
         path_argument("DIR", "Where to write. Default: where the cluster file is looked for."),
     ] = None,
     meta: Annotated[
-        Address | None,
-        address_option(META_PORT, "Where all hosts reach this one. Default: its name, port 7420."),
+        list[Address] | None,
+        address_option(
+            META_PORT,
+            "Where all hosts reach this one. Default: its name, port 7420."
+            " Repeat it for each standby.",
+        ),
     ] = None,
     listen: Annotated[
         Address | None,
@@ -37,30 +43,41 @@ def init(
     database: Annotated[
         str | None,
         path_option(
-            "PATH", f"The SQLite file. Default: {_SYSTEM_DATABASE} for /etc/nvstore, else in DIR."
+            "PATH|URL",
+            "The SQLite file, or postgresql://..."
+            f" Default: {_SYSTEM_DATABASE} for /etc/nvstore, else in DIR.",
         ),
     ] = None,
+    tls: Annotated[bool, typer.Option("--tls", help="Encrypt every connection.")] = False,
     as_json: Json = False,
 ) -> None:
     """Write a new cluster.toml and meta.toml, on the metadata server's host."""
     usual = Path(os.environ.get("NVSTORE_CLUSTER") or DEFAULT_PATH)
     cluster_path = (Path(directory, DEFAULT_PATH.name) if directory else usual).absolute()
     meta_path = cluster_path.with_name("meta.toml")
-    meta = meta or Address.parse(socket.gethostname(), META_PORT)
-    if meta.host in ("0.0.0.0", "::") or not meta.port:
-        raise InvalidArgument(f"no host can connect to {meta}; give --meta a real host and port")
-    listen = listen or Address("::" if ":" in meta.host else "0.0.0.0", meta.port)
+    servers = meta or [Address.parse(socket.gethostname(), META_PORT)]
+    for server in servers:
+        if server.host in ("0.0.0.0", "::") or not server.port:
+            raise InvalidArgument(
+                f"no host can connect to {server}; give --meta a real host and port"
+            )
+    listen = listen or Address("::" if ":" in servers[0].host else "0.0.0.0", servers[0].port)
     beside = _SYSTEM_DATABASE if cluster_path == DEFAULT_PATH else meta_path.with_suffix(".db")
-    database_path = Path(database or beside).absolute()
+    files = [] if "://" in (database or "") else [Path(database or beside).absolute()]
+    if not files and not str(database).startswith(("postgresql://", "postgres://")):
+        raise InvalidArgument("--database takes the path of an SQLite file, or a postgresql:// URL")
 
     cluster_path.parent.mkdir(parents=True, exist_ok=True)
     with locked_directory(cluster_path.parent):
-        for path in (cluster_path, meta_path, database_path):
+        for path in (cluster_path, meta_path, *files):
             refuse_existing(path)
-        database_path.parent.mkdir(parents=True, exist_ok=True)
-        keys = {"cluster": cluster_path.name, "listen": str(listen), "database": str(database_path)}
-        write_config(meta_path, keys)
-        cluster = new_cluster_file(meta)
+        for path in files:
+            path.parent.mkdir(parents=True, exist_ok=True)
+        location = str(files[0] if files else database)
+        write_config(
+            meta_path, {"cluster": cluster_path.name, "listen": str(listen), "database": location}
+        )
+        cluster = replace(new_cluster_file(*servers), tls=tls)
         cluster.save(cluster_path)
 
     if as_json:
@@ -69,3 +86,27 @@ def init(
     else:
         say(f"Wrote {cluster_path}. It holds the key: copy it to each host, with mode 0600.")
         say(f"Start the metadata server with: nvstored meta --config {meta_path}")
+
+
+@commands.command("rotate-key")
+def rotate_key(
+    finish: Annotated[bool, typer.Option("--finish", help="Stop accepting the old key.")] = False,
+) -> None:
+    """Give the cluster file a new key. Running processes follow their copy of the file."""
+    path = locate().resolve()
+    with locked_directory(path.parent):
+        old = ClusterFile.load(path)
+        if old.token:
+            raise InvalidArgument(f"{path} holds a token; create a new token in its place")
+        if finish != bool(old.previous_key):
+            raise InvalidArgument(
+                "no change of key has been begun; leave out --finish"
+                if finish
+                else "the last change of key is not finished; copy the file, then pass --finish"
+            )
+        new_key = old.key if finish else secrets.token_bytes(KEY_BYTES)
+        replace(old, key=new_key, previous_key=b"" if finish else old.key).save(path)
+    if finish:
+        say(f"Dropped the old key from {path}. Copy it to every host again.")
+    else:
+        say(f"{path} has a new key, and the old one. Copy it to every host, then pass --finish.")

@@ -23,22 +23,24 @@ def up(
     size: Annotated[int | None, size_option("Of each node's device file. Default: 4G.")] = None,
     database: Annotated[
         str | None,
-        typer.Option(metavar="URL", help="A path, or sqlite:///PATH. Default: DIR/meta.db."),
+        typer.Option(
+            metavar="URL", help="postgresql://..., or SQLite's path. Default: DIR/meta.db."
+        ),
     ] = None,
-    meta_servers: Annotated[int, number_option("Metadata servers. Only 1 so far.", 1)] = 1,
+    meta_servers: Annotated[
+        int | None, number_option("More than 1 needs PostgreSQL. Default: 1.", 1, 8)
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Start a cluster, or restart what is dead in it."""
-    if meta_servers > 1:
-        raise Unsupported("standby metadata servers are not supported yet; use --meta-servers 1")
     cluster = LocalCluster(Path(directory))
-    cluster.up(nodes, size, None if database is None else _sqlite_path(database))
-    daemons = [cluster.meta, *cluster.nodes()]
+    cluster.up(nodes, size, None if database is None else _database(database), meta_servers)
+    daemons = [*cluster.metas(), *cluster.nodes()]
     if as_json:
         running = [{"name": d.name, "pid": d.pid(), "address": str(d.address())} for d in daemons]
         print_json({"cluster": cluster.cluster_path, "daemons": running})
     else:
-        say(f"The cluster is up, with {counted(len(daemons) - 1, 'node')}. To use it:")
+        say(f"The cluster is up, with {counted(len(cluster.nodes()), 'node')}. To use it:")
         say(f"export NVSTORE_CLUSTER={shlex.quote(str(cluster.cluster_path))}")
 
 
@@ -49,12 +51,14 @@ def down(directory: Directory) -> None:
     say(f"Stopped {counted(cluster.down(), 'daemon')}. The data stays in {cluster.directory}.")
 
 
-def _sqlite_path(url: str) -> Path:
+def _database(url: str) -> str:
     scheme, separator, path = url.partition("://")
+    if separator and scheme in ("postgresql", "postgres"):
+        return url
     if not separator:
         path = url
     elif scheme != "sqlite":  # The rest of the URL may hold a password.
-        raise Unsupported(f"{scheme} databases are not supported yet; leave out --database")
+        raise Unsupported(f"{scheme} databases are not supported; use PostgreSQL or SQLite")
     if not path:
         raise InvalidArgument("--database names no file; write sqlite:///PATH")
-    return Path(path).resolve()
+    return str(Path(path).resolve())

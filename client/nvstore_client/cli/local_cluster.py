@@ -34,21 +34,32 @@ class LocalCluster:
     def __init__(self, directory: Path) -> None:
         self.directory = directory.resolve()
         self.cluster_path = self.directory / "cluster.toml"
-        self.meta = LocalDaemon(self.directory, "meta", "meta1")
+        self.meta = self._meta(1)
+
+    def metas(self) -> list[LocalDaemon]:
+        numbered = map(self._meta, itertools.count(1))
+        return list(itertools.takewhile(lambda meta: meta.config_path.exists(), numbered))
 
     def nodes(self) -> list[LocalDaemon]:
         numbered = map(self._node, itertools.count(1))
         return list(itertools.takewhile(lambda node: node.config_path.exists(), numbered))
 
-    def up(self, node_count: int | None, size_bytes: int | None, database: Path | None) -> None:
+    def up(
+        self,
+        node_count: int | None,
+        size_bytes: int | None,
+        database: str | None,
+        meta_count: int | None,
+    ) -> None:
         """Create what is missing and start what is dead. None means as it is, or the default."""
         self.directory.mkdir(parents=True, exist_ok=True)
         with locked_directory(self.directory):
             self._refuse_foreign_files()
-            self._refuse_other_database(database)
+            database = self._chosen_database(database)
+            metas = self._wanted_metas(meta_count, database)
             nodes = self._wanted_nodes(node_count)
             size_bytes = self._device_size(nodes, size_bytes)
-            self._write_configs(nodes, size_bytes, database)
+            self._write_configs(metas, nodes, size_bytes, database)
             self._serve(nodes)
 
     def down(self) -> int:
@@ -56,7 +67,10 @@ class LocalCluster:
         if not self.meta.config_path.exists():
             raise NotFound(f"{self.directory} holds no local cluster; give the DIR of 'local up'")
         with locked_directory(self.directory):
-            return stop([*self.nodes(), self.meta])
+            return stop([*self.nodes(), *self.metas()])
+
+    def _meta(self, number: int) -> LocalDaemon:
+        return LocalDaemon(self.directory, "meta", f"meta{number}")
 
     def _node(self, number: int) -> LocalDaemon:
         return LocalDaemon(self.directory, "storage", f"node{number}")
@@ -76,14 +90,27 @@ class LocalCluster:
                 " put it back, or use another directory"
             )
 
-    def _refuse_other_database(self, wanted: Path | None) -> None:
-        if wanted and self.cluster_path.exists():
-            config = self.meta.config()
-            if (database := config.get("database", config.beside)).resolve() != wanted.resolve():
-                raise InvalidArgument(
-                    f"this cluster's database is {database}; leave out --database,"
-                    " or use another directory"
-                )
+    def _chosen_database(self, wanted: str | None) -> str:
+        if not self.cluster_path.exists():
+            return wanted or "meta.db"
+        config = self.meta.config()
+        database = config.get("database", str)
+        place = database if "://" in database else str(config.beside(database).resolve())
+        if wanted not in (None, place):
+            shown = f"the one in {config.path}" if "://" in place else place
+            raise InvalidArgument(
+                f"this cluster's database is {shown}; leave out --database,"
+                " or use another directory"
+            )
+        return database
+
+    def _wanted_metas(self, count: int | None, database: str) -> list[LocalDaemon]:
+        existing = len(self.metas()) if self.cluster_path.exists() else 0
+        if (count or 1) > 1 and "://" not in database:
+            raise InvalidArgument("standby metadata servers need --database postgresql://...")
+        if existing and count not in (None, existing):
+            raise InvalidArgument(f"{self.directory} has {existing}; leave out --meta-servers")
+        return [self._meta(n + 1) for n in range(count or existing or 1)]
 
     def _wanted_nodes(self, count: int | None) -> list[LocalDaemon]:
         existing = len(self.nodes())
@@ -106,16 +133,16 @@ class LocalCluster:
         return wanted_bytes
 
     def _write_configs(
-        self, nodes: list[LocalDaemon], size_bytes: int, database: Path | None
+        self, metas: list[LocalDaemon], nodes: list[LocalDaemon], size_bytes: int, database: str
     ) -> None:
-        known = [daemon for daemon in (self.meta, *nodes) if daemon.config_path.exists()]
+        known = [daemon for daemon in (*metas, *nodes) if daemon.config_path.exists()]
         addresses = free_addresses([daemon.address() for daemon in known])
         shared = {"cluster": self.cluster_path.name}
         if not self.cluster_path.exists():
-            address = next(addresses)
-            keys = {"listen": str(address), "database": str(database or "meta.db")}
-            write_config(self.meta.config_path, shared | keys)
-            new_cluster_file(address).save(self.cluster_path)
+            for meta in metas:
+                keys = {"listen": str(next(addresses)), "database": database}
+                write_config(meta.config_path, shared | keys)
+            new_cluster_file(*(meta.address() for meta in metas)).save(self.cluster_path)
         images = [image for image in map(self._image, nodes) if not os.path.lexists(image)]
         self._format(images, size_bytes)
         for node in nodes:
@@ -143,7 +170,7 @@ class LocalCluster:
                 draft.unlink(missing_ok=True)
 
     def _serve(self, nodes: list[LocalDaemon]) -> None:
-        daemons = [self.meta, *nodes]
+        daemons = [*self.metas(), *nodes]
         deadline = time.monotonic() + _START_WAIT_S + len(daemons)
         judged_at = time.monotonic() + _STALE_STATE_S
         while True:

@@ -12,8 +12,8 @@ from nvstore.base.cluster_file import ID_BYTES, KEY_BYTES, ClusterFile
 from nvstore.base.errors import AlreadyExists
 
 
-def new_cluster_file(meta: Address) -> ClusterFile:
-    return ClusterFile(secrets.token_bytes(ID_BYTES), secrets.token_bytes(KEY_BYTES), (meta,))
+def new_cluster_file(*meta: Address) -> ClusterFile:
+    return ClusterFile(secrets.token_bytes(ID_BYTES), secrets.token_bytes(KEY_BYTES), meta)
 
 
 @contextmanager

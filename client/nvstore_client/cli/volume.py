@@ -1,10 +1,10 @@
 """`nvstore volume`: file systems and disks in the pool."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from nvstore.base.units import format_duration, format_size, parse_size
+from nvstore.base.units import format_duration, format_size, parse_rate, parse_size
 from nvstore.protocol.layout import MAX_COPIES, Layout
 from nvstore.protocol.volumes import DEFAULT_UNDELETE_S, VolumeInfo
 from nvstore_client.cli.connection import connect
@@ -51,6 +51,7 @@ def create(
         ),
     ] = None,
     block: Annotated[bool, typer.Option("--block", help="A disk, not a file system.")] = False,
+    expires: Annotated[float, duration_option("Delete it after this long, once unused.")] = 0,
     as_json: Json = False,
 ) -> None:
     """Create an empty volume."""
@@ -60,7 +61,7 @@ def create(
         raise typer.BadParameter("a block volume needs --size")
     with connect() as cluster:
         volume = cluster.create_volume(
-            name, size=size, copies=copies, ec=str(ec) if ec else None, block=block
+            name, size=size, copies=copies, ec=str(ec) if ec else None, block=block, expires=expires
         )
     layout = f"erasure code {ec}" if ec else volume.layout
     report(volume, as_json, f"Created {'block ' * block}volume {name}, with {layout}.")
@@ -114,6 +115,7 @@ def info(name: VolumeName, as_json: Json = False) -> None:
             "used": format_size(volume.used_bytes),
             _size_word(volume): _quota(volume),
             "inodes": volume.inodes,
+            **_shares(volume),
             "snapshots": volume.snapshots,
             "schedule": _schedule(volume),
             "created": format_time(volume.created_ns),
@@ -145,17 +147,41 @@ def set_options(
     snapshot_keep: Annotated[
         int | None, number_option("Keep this many scheduled snapshots. 0 keeps all.")
     ] = None,
+    inodes: Annotated[int | None, number_option("The quota on inodes.", 0, 1 << 62)] = None,
+    reserve: Annotated[
+        int | None,
+        typer.Option(metavar="SIZE", parser=parsed_by(parse_size), help="Keep this much for it."),
+    ] = None,
+    bandwidth: Annotated[
+        int | None,
+        typer.Option(metavar="SIZE", parser=parsed_by(parse_rate), help="Bytes a second."),
+    ] = None,
+    operations: Annotated[int | None, number_option("Operations a second.")] = None,
+    expires: Annotated[float | None, duration_option("From now.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Change a volume's quota, or its schedule of snapshots."""
-    if size is None and snapshot_every is None and snapshot_keep is None:
-        raise typer.BadParameter("give --size, --snapshot-every or --snapshot-keep")
+    """Change a volume's quotas, limits, expiry or schedule of snapshots. 0 is none."""
+    changes: dict[str, Any] = {
+        "size": size,
+        "snapshot_every": snapshot_every,
+        "snapshot_keep": snapshot_keep,
+        "inodes": inodes,
+        "reserve": reserve,
+        "bandwidth": bandwidth,
+        "operations": operations,
+        "expires": expires,
+    }
+    if all(value is None for value in changes.values()):
+        raise typer.BadParameter("give something to change, such as --size or --snapshot-every")
     with connect() as cluster:
-        volume = cluster.update_volume(
-            name, size=size, snapshot_every=snapshot_every, snapshot_keep=snapshot_keep
-        )
-    limit = f"{_size_word(volume)} {_quota(volume)}"
-    report(volume, as_json, f"Volume {name}: {limit}; schedule {_schedule(volume)}.")
+        volume = cluster.update_volume(name, **changes)
+    settings = {
+        _size_word(volume): _quota(volume),
+        **_shares(volume),
+        "schedule": _schedule(volume),
+    }
+    shown = "; ".join(f"{setting} {value}" for setting, value in settings.items())
+    report(volume, as_json, f"Volume {name}: {shown}.")
 
 
 @commands.command()
@@ -207,6 +233,17 @@ def clone(source: Snapshot, new: NewName, as_json: Json = False) -> None:
         with waiting(f"Cloning {source}"):
             cluster.clone_volume(source.volume, source.name, new)
         report(cluster.volume_info(new), as_json, f"Cloned {source} as volume {new}.")
+
+
+def _shares(volume: VolumeInfo) -> dict[str, object]:
+    shown = {
+        "inode quota": volume.max_inodes,
+        "reserved": volume.reserved_bytes and format_size(volume.reserved_bytes),
+        "bandwidth": volume.bytes_per_s and f"{format_size(volume.bytes_per_s)}/s",
+        "operations": volume.operations_per_s and f"{volume.operations_per_s}/s",
+        "expires": volume.expires_ns and format_time(volume.expires_ns),
+    }
+    return {name: value for name, value in shown.items() if value}
 
 
 def _kind(volume: VolumeInfo) -> str:

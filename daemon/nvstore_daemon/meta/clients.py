@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 import trio
 
-from nvstore.base.errors import InvalidArgument, LeaseEnded
+from nvstore.base.errors import AccessDenied, InvalidArgument, LeaseEnded
 from nvstore.protocol.extents import LeaseId
 from nvstore.protocol.frames import Origin
 from nvstore.protocol.leases import Renewed
@@ -104,6 +104,8 @@ class Clients:
         client = self.by_lease.get(LeaseId(lease))
         if client is None:
             raise LeaseEnded("the client's lease has ended")
+        if peer.token != client.lease.token:  # A lease's id is no secret: it is in every key.
+            raise AccessDenied("the lease is another client's")
         client.heard_at = trio.current_time()
         if peer.connected:
             client.peer = peer

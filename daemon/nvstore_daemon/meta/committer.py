@@ -5,6 +5,7 @@ that follow their commit, happen in the order of their stamps.
 """
 
 import logging
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Generic, Protocol, TypeVar
@@ -22,6 +23,8 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _MAX_BATCH = 256
+_TENANT_BATCH = 64
+"""Of one tenant, so that another who arrives has little to wait for."""
 _STAMP_BITS = 42
 """A stamp is the leader's epoch above a counter, so stamps rise across restarts."""
 
@@ -40,6 +43,7 @@ class _Work(Generic[T]):
     operation: Callable[[Transaction], T]
     writes: bool
     short: bool
+    tenant: int
     done: trio.Event = field(default_factory=trio.Event)
     tx: Transaction | None = None
     result: Any = None
@@ -63,15 +67,18 @@ class Committer:
         self._presence = presence
         self._after_commit = after_commit
         self._stamp = epoch << _STAMP_BITS
-        self._queue: list[_Work[Any]] = []
+        self._queue: dict[int, deque[_Work[Any]]] = {}
+        """By tenant."""
         self._arrived = trio.Event()
         self._busy = False
         self.settled_stamp = self._stamp
         """Every operation up to this one has had its effects."""
 
-    async def write(self, operation: Callable[[Transaction], T], short: bool = True) -> T:
+    async def write(
+        self, operation: Callable[[Transaction], T], short: bool = True, tenant: int = 0
+    ) -> T:
         """Return once it is durable and recalled. Cancelling the caller does not stop it."""
-        work, brief = _Work(operation, True, short), self._brief_work
+        work, brief = _Work(operation, True, short, tenant), self._brief_work
         if not (self._can_run_now(work) and brief.is_quick and brief.in_lull):
             return await self._submit(work)
         try:
@@ -81,8 +88,10 @@ class Committer:
         self._finish([work])
         return await self._result(work)
 
-    async def read(self, operation: Callable[[Transaction], T], short: bool = True) -> T:
-        work = _Work(operation, False, short)
+    async def read(
+        self, operation: Callable[[Transaction], T], short: bool = True, tenant: int = 0
+    ) -> T:
+        work = _Work(operation, False, short, tenant)
         if not self._can_run_now(work):
             return await self._submit(work)
         self._transact([work])
@@ -94,7 +103,7 @@ class Committer:
             if not self._queue:
                 self._arrived = trio.Event()
                 await self._arrived.wait()
-            batch, self._queue = self._queue[:_MAX_BATCH], self._queue[_MAX_BATCH:]
+            batch = self._next_batch()
             self._busy = True
             brief = self._db.embedded and all(work.short for work in batch)
             await (self._brief_work.run if brief else self._system.run_blocking)(
@@ -105,11 +114,23 @@ class Committer:
             if self._queue:
                 await trio.lowlevel.checkpoint()
 
+    def _next_batch(self) -> list[_Work[Any]]:
+        """Tenants take turns, and those left out of one batch are first in the next."""
+        batch: list[_Work[Any]] = []
+        for tenant in list(self._queue):
+            waiting = self._queue.pop(tenant)
+            batch += [waiting.popleft() for _ in range(min(len(waiting), _TENANT_BATCH))]
+            if waiting:
+                self._queue[tenant] = waiting
+            if len(batch) >= _MAX_BATCH:
+                break
+        return batch
+
     def _can_run_now(self, work: _Work[T]) -> bool:
         return work.short and self._db.embedded and not self._busy and not self._queue
 
     async def _submit(self, work: _Work[T]) -> T:
-        self._queue.append(work)
+        self._queue.setdefault(work.tenant, deque()).append(work)
         self._arrived.set()
         await work.done.wait()
         return await self._result(work)
@@ -139,6 +160,8 @@ class Committer:
                 self._attempt(work)
             self._db.commit()
         except DatabaseFailed as error:
+            if not self._db.embedded:  # It may have committed, so what is in memory must go.
+                raise
             log.error("the database failed: %s", error)
             for work in batch:
                 work.error = TryAgain(f"the metadata database failed: {error}")
@@ -148,7 +171,9 @@ class Committer:
     def _attempt(self, work: _Work[Any]) -> None:
         self._stamp += 1
         tx = work.tx = Transaction(self._db, self._system, self._presence, self._stamp)
-        if work.writes:
+        # On PostgreSQL even a read that fails would end the transaction.
+        guarded = work.writes or not self._db.embedded
+        if guarded:
             self._db.run("SAVEPOINT operation")
         try:
             work.result = work.operation(tx)
@@ -158,7 +183,7 @@ class Committer:
         except Exception as error:
             too_wide = isinstance(error, OverflowError)
             work.error = InvalidArgument("a number does not fit in 63 bits") if too_wide else error
-            if work.writes:
+            if guarded:
                 tx.roll_back()
-        if work.writes:
+        if guarded:
             self._db.run("RELEASE SAVEPOINT operation")

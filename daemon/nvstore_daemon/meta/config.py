@@ -8,7 +8,8 @@ from nvstore.base.cluster_file import ClusterFile
 from nvstore.base.config import ConfigFile
 from nvstore.base.errors import InvalidArgument
 from nvstore.base.text import printable
-from nvstore.base.units import MIB, parse_duration, parse_size
+from nvstore.base.units import MIB, parse_duration, parse_rate
+from nvstore_daemon.meta.db.engines import Location, Postgres
 from nvstore_daemon.settings import read_metrics_address
 
 _EVERYWHERE = Address("0.0.0.0", META_PORT)
@@ -34,7 +35,7 @@ class UpkeepConfig:
 class MetaConfig:
     cluster: ClusterFile
     listen: Address
-    database: Path
+    database: Location
     upkeep: UpkeepConfig = field(default_factory=UpkeepConfig)
     metrics: Address | None = None
 
@@ -42,9 +43,11 @@ class MetaConfig:
     def load(cls, path: Path) -> "MetaConfig":
         file = ConfigFile(path, ["cluster", "listen", "database", "metrics", *_UPKEEP_KEYS])
 
-        def database(text: str) -> Path:
+        def database(text: str) -> Location:
+            if text.startswith(("postgresql://", "postgres://")):
+                return Postgres.parse(text)
             if "://" in text:
-                raise InvalidArgument("only SQLite is supported; give the path of its file")
+                raise InvalidArgument("give the path of an SQLite file, or a postgresql:// URL")
             _require_directory(file.beside(text).parent)
             return file.beside(text)
 
@@ -81,6 +84,6 @@ def _require_directory(path: Path) -> Path:
 
 
 def _parse_rate(text: str) -> int:
-    if (bytes_per_s := parse_size(text.lower().removesuffix("/s"))) < MIB:
+    if (bytes_per_s := parse_rate(text)) < MIB:
         raise InvalidArgument("too slow; give at least 1 MiB a second, as '1M'")
     return bytes_per_s

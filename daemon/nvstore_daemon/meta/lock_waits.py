@@ -12,6 +12,7 @@ from nvstore.protocol.frames import Origin
 from nvstore.protocol.locks import AwaitLock, Lock, LockMode
 from nvstore_daemon.meta.committer import Committer
 from nvstore_daemon.meta.db.events import LocksReleased
+from nvstore_daemon.meta.db.tokens import Token
 from nvstore_daemon.meta.db.transaction import Transaction
 from nvstore_daemon.meta.ops import locks, once
 
@@ -58,7 +59,12 @@ class LockWaits:
             waiter.blocker = None
 
     async def wait(
-        self, committer: Committer, volume: int, origin: Origin, request: AwaitLock
+        self,
+        committer: Committer,
+        volume: int,
+        origin: Origin,
+        request: AwaitLock,
+        token: Token | None,
     ) -> None:
         """Waiting for an unlock withdraws the owner's earlier wait, and returns at once."""
         topic, owner = LocksReleased(volume, request.inode), (origin.lease, request.lock.owner)
@@ -71,7 +77,9 @@ class LockWaits:
         self._by_inode.setdefault(topic, {})[waiter] = None
         self._by_owner[owner] = waiter
         try:
-            held = await committer.read(lambda tx: once.perform(tx, _blocker, request, origin))
+            held = await committer.read(
+                lambda tx: once.perform(tx, _blocker, request, origin, token)
+            )
             if held is None:
                 return
             if not request.lock.flock and not waiter.woken:

@@ -9,6 +9,7 @@ import trio
 
 from nvstore.base.errors import TryAgain
 from nvstore.base.system import System
+from nvstore_daemon.meta.db import engines
 from nvstore_daemon.meta.db.database import Database, DatabaseFailed
 from nvstore_daemon.meta.db.events import Presence
 from nvstore_daemon.meta.db.transaction import Transaction
@@ -30,7 +31,7 @@ class Observer:
             return await self._system.run_blocking(self._read, operation)
 
     async def copy_to(self, path: Path) -> None:
-        await self.read(lambda tx: tx.db.copy_to(path))
+        await self.read(lambda tx: engines.write_sqlite(tx.db, path))
 
     def _read(self, operation: Callable[[Transaction], T]) -> T:
         try:

@@ -2,7 +2,17 @@
 
 from typing import Any
 
-from nvstore.protocol import blocks, checkpoints, files, leases, locks, nodes, operating, volumes
+from nvstore.protocol import (
+    blocks,
+    checkpoints,
+    files,
+    leases,
+    locks,
+    nodes,
+    operating,
+    tenants,
+    volumes,
+)
 from nvstore.protocol.packs import CreatePacked
 from nvstore.protocol.request import Request
 from nvstore_daemon.meta.ops import (
@@ -17,6 +27,7 @@ from nvstore_daemon.meta.ops import (
     paths,
     rounds,
     snapshots,
+    tokens,
     watching,
 )
 from nvstore_daemon.meta.ops import blocks as block_ops
@@ -30,6 +41,8 @@ OPERATIONS: dict[type[Request[Any]], Operation] = {
     nodes.Heartbeat: heartbeats.heartbeat,
     nodes.AddNode: cluster.add_node,
     nodes.ListNodes: cluster.list_nodes,
+    tenants.ListTokens: tokens.list_tokens,
+    tenants.RevokeToken: tokens.revoke,
     operating.Drain: cluster.drain,
     nodes.ReportDamage: cluster.report_damage,
     volumes.CreateVolume: volume_ops.create,

@@ -3,40 +3,48 @@
 import contextlib
 import logging
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import trio
 
+from nvstore.base import sealing
 from nvstore.base.address import Address
 from nvstore.base.errors import Error
+from nvstore.base.tasks import first_cause
 from nvstore.protocol.checkpoints import Join, Outcome, Watch
 from nvstore.protocol.extents import LeaseId
-from nvstore.protocol.leases import Renew, Renewed
+from nvstore.protocol.leases import Renew, Renewed, UpdateLease
 from nvstore.protocol.locks import AwaitLock, SetLock
-from nvstore.protocol.nodes import Heartbeat
-from nvstore.protocol.request import Done, Effect, Request
+from nvstore.protocol.nodes import GetDeviceMap, Heartbeat
+from nvstore.protocol.request import Access, Done, Effect, Request
+from nvstore.protocol.tenants import CreateToken, Credit, Draw, GetUsage
 from nvstore.rpc.client import Endpoint
 from nvstore.rpc.server import Call, Handler, Server
+from nvstore_daemon.meta import audit, tenants
 from nvstore_daemon.meta.clients import Clients, Recall
-from nvstore_daemon.meta.committer import Committer
+from nvstore_daemon.meta.committer import Committer, Superseded
 from nvstore_daemon.meta.config import MetaConfig
-from nvstore_daemon.meta.db import events, schema
-from nvstore_daemon.meta.db.database import Database
+from nvstore_daemon.meta.db import events
+from nvstore_daemon.meta.db.database import Database, DatabaseFailed
 from nvstore_daemon.meta.db.leases import LEASES
-from nvstore_daemon.meta.db.sqlite import SqliteDatabase
 from nvstore_daemon.meta.db.transaction import Transaction
+from nvstore_daemon.meta.door import Door
+from nvstore_daemon.meta.leadership import Candidate, Term
 from nvstore_daemon.meta.liveness import Liveness
 from nvstore_daemon.meta.lock_waits import LockWaits
 from nvstore_daemon.meta.observer import Observer
 from nvstore_daemon.meta.operating import Operating
-from nvstore_daemon.meta.ops import once, rounds
+from nvstore_daemon.meta.ops import once, rounds, tokens, usage
 from nvstore_daemon.meta.round_keeper import RoundKeeper, load_open_rounds
 from nvstore_daemon.meta.routes import OPERATIONS, SLOW_READS
+from nvstore_daemon.meta.tenants import Tenants
 from nvstore_daemon.meta.upkeep.loop import Upkeep
 
 log = logging.getLogger(__name__)
 
 _LATECOMER_WAIT_S = 3.0
+_RECONNECT_S = 0.5
 
 
 async def serve(
@@ -45,17 +53,58 @@ async def serve(
     *,
     task_status: trio.TaskStatus[Address] = trio.TASK_STATUS_IGNORED,
 ) -> None:
-    """Run until cancelled. Reports the address once it listens."""
-    with contextlib.closing(SqliteDatabase(config.database)) as db:
-        listener = await endpoint.network.listen(config.listen)
-        with contextlib.closing(listener):
-            epoch = schema.take_over(db, endpoint.cluster.cluster_id)
-            async with trio.open_nursery() as nursery:
-                meta = _MetaServer(config, db, epoch, endpoint, nursery)
-                await meta.start()
-                nursery.start_soon(Server(endpoint, meta.handlers()).serve, listener)
-                log.info("serving metadata on %s, epoch %d", listener.address, epoch)
-                task_status.started(listener.address)
+    """Run until cancelled. Reports the address once it serves or, on PostgreSQL, stands by."""
+    candidate = Candidate(config.database, endpoint.cluster.cluster_id, endpoint.system)
+    if isinstance(config.database, Path):
+        async with candidate.lead() as term:
+            listener = await endpoint.network.listen(config.listen)
+            with contextlib.closing(listener):
+                await _serve_term(config, endpoint, term, Door(listener, endpoint), task_status)
+        return
+    with contextlib.closing(await endpoint.network.listen(config.listen)) as listener:
+        async with trio.open_nursery() as nursery:
+            door, last_cause = Door(listener, endpoint), ""
+            door.turn_away(nursery)
+            task_status.started(listener.address)
+            while True:
+                try:
+                    async with candidate.lead() as term:
+                        last_cause = ""
+                        await _serve_term(config, endpoint, term, door, trio.TASK_STATUS_IGNORED)
+                except* (Superseded, DatabaseFailed) as group:
+                    if (cause := str(first_cause(group))) != last_cause:
+                        log.warning("standing by, for %s: %s", config.database, last_cause := cause)
+                door.turn_away(nursery)
+                await trio.sleep(_RECONNECT_S)
+
+
+async def _serve_term(
+    config: MetaConfig,
+    endpoint: Endpoint,
+    term: Term,
+    door: Door,
+    task_status: trio.TaskStatus[Address],
+) -> None:
+    async with trio.open_nursery() as nursery:
+        meta = _MetaServer(config, term.db, term.epoch, endpoint, nursery)
+        await meta.start()
+        handlers = meta.handlers()
+        if not term.db.embedded:
+            handlers = {kind: partial(_while_leading, term, one) for kind, one in handlers.items()}
+        door.open()
+        nursery.start_soon(Server(endpoint, handlers, passes=meta.tenants.passes).serve, door)
+        log.info("serving metadata on %s, epoch %d", door.address, term.epoch)
+        task_status.started(door.address)
+
+
+async def _while_leading(term: Term, handler: Handler, call: Call, request: object) -> object:
+    try:
+        reply = await handler(call, request)
+    except Error:
+        term.check()
+        raise
+    term.check()
+    return reply
 
 
 class _MetaServer:
@@ -68,6 +117,8 @@ class _MetaServer:
         nursery: trio.Nursery,
     ) -> None:
         self._nursery = nursery
+        self._endpoint = endpoint
+        self.tenants = Tenants(endpoint)
         self._clients = Clients()
         self._rounds = RoundKeeper(self._clients, endpoint.system, nursery)
         self._lock_waits = LockWaits()
@@ -75,7 +126,7 @@ class _MetaServer:
         self._upkeep = Upkeep()
         self._committer = Committer(db, epoch, endpoint.system, self, self._after_commit)
         self._rounds.committer = self._committer
-        observer = Observer(db, endpoint.system, self)
+        self._observer = observer = Observer(db, endpoint.system, self)
         self._operating = Operating(config, endpoint, self._committer, observer, nursery)
 
     async def start(self) -> None:
@@ -83,6 +134,8 @@ class _MetaServer:
         self._nursery.start_soon(committer.run)
         for lease in await committer.read(lambda tx: LEASES.select(tx.db, "TRUE")):
             self._clients.add(lease, inherited_stamp=committer.settled_stamp)
+        for change in await committer.read(tenants.load):
+            self.tenants.note(change)
         for event in await committer.read(load_open_rounds):
             self._rounds.note(event)
         self._nursery.start_soon(self._rounds.run)
@@ -91,7 +144,9 @@ class _MetaServer:
         self._nursery.start_soon(self._operating.run)
 
     def handlers(self) -> dict[type[Request[Any]], Handler]:
-        return {kind: partial(self._perform, op) for kind, op in OPERATIONS.items()} | {
+        handlers: dict[type[Request[Any]], Handler] = {
+            kind: partial(self._perform, op) for kind, op in OPERATIONS.items()
+        } | {
             **self._operating.handlers(),
             Heartbeat: self._heartbeat,
             Renew: self._renew,
@@ -99,7 +154,14 @@ class _MetaServer:
             Watch: self._watch,
             SetLock: self._set_lock,
             AwaitLock: self._await_lock,
+            GetDeviceMap: self._get_device_map,
+            Draw: self._draw,
+            CreateToken: self._create_token,
+            GetUsage: lambda _, asked: self._observer.read(partial(usage.get_usage, request=asked)),
         }
+        for kind in filter(audit.is_logged, handlers):
+            handlers[kind] = partial(audit.logged, self._clients, handlers[kind])
+        return handlers
 
     def is_connected(self, lease: LeaseId) -> bool:
         return self._clients.is_connected(lease)
@@ -114,16 +176,29 @@ class _MetaServer:
     def misses_a_member(self, volume: int, round_id: int) -> bool:
         return self._rounds.misses_a_member(volume, round_id)
 
+    def unreported_bytes(self) -> int:
+        return self.tenants.unreported_bytes
+
     def upkeep_keys(self) -> tuple[LeaseId, int]:
         return self._operating.crew.open_keys
 
     async def _perform(self, operation: once.Operation, call: Call, request: Request[Any]) -> Any:
-        if call.origin.lease:
-            self._clients.heard(call.origin.lease, call.peer).refuse_if_given_up(call.origin)
-        work = partial(once.perform, operation=operation, request=request, origin=call.origin)
+        origin, volume = call.origin, 0
+        if origin.lease:
+            client = self._clients.heard(origin.lease, call.peer)
+            volume = client.lease.volume
+            counted = request.ACCESS is not Access.ANY and not isinstance(request, UpdateLease)
+            if counted and (wait_s := self.tenants.draw(volume, 0, 1)):
+                await trio.sleep(wait_s)
+            client.refuse_if_given_up(origin)
+        token = self.tenants.token(call.peer.token)
+        work = partial(
+            once.perform, operation=operation, request=request, origin=origin, token=token
+        )
+        tenant = token.volume if token else volume
         if request.EFFECT is Effect.NONE:
-            return await self._committer.read(work, short=type(request) not in SLOW_READS)
-        result = await self._committer.write(work)
+            return await self._committer.read(work, type(request) not in SLOW_READS, tenant)
+        result = await self._committer.write(work, tenant=tenant)
         if isinstance(result, Error):
             raise result
         return result
@@ -131,7 +206,22 @@ class _MetaServer:
     async def _heartbeat(self, call: Call, request: Heartbeat) -> object:
         self._liveness.heard(request)
         self._operating.crew.heard(request)
-        return await self._perform(OPERATIONS[Heartbeat], call, request)
+        orders = await self._perform(OPERATIONS[Heartbeat], call, request)
+        self.tenants.forget_reported()
+        return self.tenants.with_passes(orders, request.passes_version)
+
+    async def _get_device_map(self, call: Call, request: GetDeviceMap) -> object:
+        found = await self._perform(OPERATIONS[GetDeviceMap], call, request)
+        client = self._clients.by_lease.get(LeaseId(call.origin.lease))
+        return self.tenants.with_limits(client.lease.volume, found) if client else found
+
+    async def _draw(self, call: Call, request: Draw) -> Credit:
+        volume = self._clients.heard(call.origin.lease, call.peer).lease.volume
+        return Credit(self.tenants.draw(volume, request.size_bytes, request.operations))
+
+    async def _create_token(self, call: Call, request: CreateToken) -> object:
+        secret = sealing.unseal(self._endpoint.credentials.current().keys, request.sealed_secret)
+        return await self._perform(partial(tokens.create, secret=secret), call, request)
 
     async def _renew(self, call: Call, request: Renew) -> Renewed:
         client = self._clients.heard(call.origin.lease, call.peer)
@@ -151,12 +241,16 @@ class _MetaServer:
         return await self._rounds.watch(self._clients.heard(call.origin.lease, call.peer), request)
 
     async def _set_lock(self, call: Call, request: SetLock) -> object:
-        self._lock_waits.stop_waiting(LeaseId(call.origin.lease), request.lock.owner)
+        lease = self._clients.heard(call.origin.lease, call.peer).lease
+        self._lock_waits.stop_waiting(lease.id, request.lock.owner)
         return await self._perform(OPERATIONS[SetLock], call, request)
 
     async def _await_lock(self, call: Call, request: AwaitLock) -> Done:
         client = self._clients.heard(call.origin.lease, call.peer)
-        await self._lock_waits.wait(self._committer, client.lease.volume, call.origin, request)
+        token = self.tenants.token(call.peer.token)
+        await self._lock_waits.wait(
+            self._committer, client.lease.volume, call.origin, request, token
+        )
         return Done()
 
     def _after_commit(self, tx: Transaction) -> Recall | None:
@@ -173,6 +267,8 @@ class _MetaServer:
                     self._lock_waits.note(event)
                 case events.RoundChanged():
                     self._rounds.note(event)
+                case events.TokenChanged() | events.LimitsChanged() | events.Written():
+                    self.tenants.note(event)
                 case events.JobAdded():
                     self._upkeep.wake()
         return self._clients.after_commit(tx, replaced)

@@ -16,6 +16,7 @@ from nvstore.rpc.client import Channel, Endpoint
 from nvstore_daemon.storage.config import WILDCARD_HOSTS, StorageConfig
 from nvstore_daemon.storage.devices import Devices
 from nvstore_daemon.storage.store import Store
+from nvstore_daemon.storage.tenants import Tenants
 
 log = logging.getLogger(__name__)
 
@@ -62,11 +63,18 @@ class _Ledger:
 
 class Agent:
     def __init__(
-        self, config: StorageConfig, endpoint: Endpoint, devices: Devices, meta: Channel, port: int
+        self,
+        config: StorageConfig,
+        endpoint: Endpoint,
+        devices: Devices,
+        tenants: Tenants,
+        meta: Channel,
+        port: int,
     ) -> None:
         self._config = config
         self._endpoint = endpoint
         self._devices = devices
+        self._tenants = tenants
         self._meta = meta
         self._port = port
         self._refused = tuple(devices.refused.values())
@@ -110,7 +118,10 @@ class Agent:
         described = tuple(map(self._with_drive, (*reports, *self._refused)))
         busy = self._reported_requests != self._devices.client_requests
         self._reported_requests = self._devices.client_requests
-        reply = await self._meta.call(Heartbeat(node, rack, addresses, VERSION, described, busy))
+        reply = await self._meta.call(
+            Heartbeat(node, rack, addresses, VERSION, described, busy, self._tenants.version)
+        )
+        self._tenants.learn(reply)
         by_device = {orders.id: orders for orders in reply.devices}
         for ledger, report in zip(self._ledgers, reports, strict=True):
             orders = by_device.get(report.id, DeviceOrders(report.id, witness=0))

@@ -35,6 +35,7 @@ from nvstore_daemon.storage.format.records import MAX_COPY_BLOCKS, MAX_TAG
 from nvstore_daemon.storage.inspection import Inspector
 from nvstore_daemon.storage.rebuilding import Rebuilder
 from nvstore_daemon.storage.store import Store
+from nvstore_daemon.storage.tenants import Tenants
 
 log = logging.getLogger(__name__)
 
@@ -75,24 +76,39 @@ async def serve_disks(
         async with trio.open_nursery() as nursery:
             meta = Channel(endpoint, endpoint.cluster.meta, nursery)
             rebuilder, inspector = Rebuilder(endpoint, devices, meta, nursery), Inspector(devices)
+            tenants = Tenants(endpoint)
             handlers: dict[type[Request[Any]], Handler] = {
-                Put: partial(_put, devices),
-                Get: partial(_get, devices),
-                GetMany: partial(_get_many, devices),
+                Put: partial(_put, devices, tenants),
+                Get: partial(_in_turn, tenants, partial(_get, devices, tenants)),
+                GetMany: partial(_in_turn, tenants, partial(_get_many, devices, tenants)),
                 Rebuild: rebuilder.rebuild,
                 Repack: rebuilder.repack,
                 Check: inspector.check,
                 ListCopies: inspector.list_copies,
             }
-            nursery.start_soon(Server(endpoint, handlers, config.buffer_bytes).serve, listener)
-            nursery.start_soon(Agent(config, endpoint, devices, meta, listener.address.port).run)
+            server = Server(endpoint, handlers, config.buffer_bytes, tenants.passes)
+            nursery.start_soon(server.serve, listener)
+            agent = Agent(config, endpoint, devices, tenants, meta, listener.address.port)
+            nursery.start_soon(agent.run)
             for store in devices.stores.values():
                 nursery.start_soon(keep_sealed, store)
             log.info("node %s listens on %s", config.node, listener.address)
             task_status.started(listener.address)
 
 
-async def _put(devices: Devices, call: Call, request: Put) -> Done:
+async def _in_turn(tenants: Tenants, read: Handler, call: Call, request: object) -> object:
+    slots = tenants.slots(call)
+    try:
+        slots.acquire_nowait()
+    except trio.WouldBlock:
+        await slots.acquire()
+    try:
+        return await read(call, request)
+    finally:
+        slots.release()
+
+
+async def _put(devices: Devices, tenants: Tenants, call: Call, request: Put) -> Done:
     size_blocks, excess_bytes = divmod(len(call.payload), BLOCK_BYTES)
     if len(request.key) != KEY_BYTES or len(request.extent) != KEY_BYTES:
         raise InvalidArgument(f"a key and an extent id have {KEY_BYTES} bytes each")
@@ -101,21 +117,23 @@ async def _put(devices: Devices, call: Call, request: Put) -> Done:
     if excess_bytes or not size_blocks or len(request.checksums) != size_blocks * CHECKSUM_BYTES:
         raise InvalidArgument("a copy is one or more whole blocks, with a checksum for each")
     devices.client_requests += not request.upkeep
+    tenants.check_put(call, request)
     await devices.require(request.device).put(request, call.payload)
     return Done()
 
 
-async def _get(devices: Devices, call: Call, request: Get) -> Blocks:
+async def _get(devices: Devices, tenants: Tenants, call: Call, request: Get) -> Blocks:
     _check_range(request)
     devices.client_requests += not request.upkeep
     store = devices.require(request.device)
+    tenants.check_reads(call, store, [request])
     buffer = await call.borrow(request.block_count * BLOCK_BYTES)
     checksums = await store.get(request.key, request.first_block, buffer)
     call.reply_payload = [buffer]
     return Blocks(checksums)
 
 
-async def _get_many(devices: Devices, call: Call, request: GetMany) -> ManyBlocks:
+async def _get_many(devices: Devices, tenants: Tenants, call: Call, request: GetMany) -> ManyBlocks:
     for asked in request.ranges:
         _check_range(asked)
     total_blocks = sum(asked.block_count for asked in request.ranges)
@@ -123,6 +141,7 @@ async def _get_many(devices: Devices, call: Call, request: GetMany) -> ManyBlock
         raise InvalidArgument(f"a batch reads from 1 to {MAX_COPY_BLOCKS} blocks")
     store = devices.require(request.device)
     devices.client_requests += not request.upkeep
+    tenants.check_reads(call, store, request.ranges)
     rest = await call.borrow(total_blocks * BLOCK_BYTES)
     call.reply_payload, wanted = [rest], []
     for asked in request.ranges:

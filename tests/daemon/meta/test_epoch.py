@@ -5,14 +5,14 @@ import trio
 
 from nvstore.base.system import System
 from nvstore_daemon.meta.committer import Committer, Superseded
-from nvstore_daemon.meta.db import schema
+from nvstore_daemon.meta.db import migrations
 from nvstore_daemon.meta.db.sqlite import SqliteDatabase
 
 
 async def test_a_leader_whose_epoch_has_passed_commits_nothing(tmp_path, nursery):
     with contextlib.closing(SqliteDatabase(tmp_path / "meta.db")) as db:
-        old = Committer(db, schema.take_over(db, b"cluster"), System(), None, lambda _: None)
-        schema.take_over(db, b"cluster")
+        old = Committer(db, migrations.take_over(db, b"cluster"), System(), None, lambda _: None)
+        migrations.take_over(db, b"cluster")
         nursery.start_soon(old.write, lambda tx: tx.db.run("UPDATE cluster SET next_volume = 9"))
         with trio.fail_after(10), pytest.raises(Superseded):
             await old.run()

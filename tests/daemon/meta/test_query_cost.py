@@ -23,8 +23,11 @@ from nvstore.protocol.volumes import (
 )
 from nvstore_daemon.meta.db.schema import LIVE
 from nvstore_daemon.meta.db.sqlite import SqliteDatabase
+from tests.postgres import sqlite_only
 from tests.simulation.cluster import VOLUME
 from tests.simulation.runner import simulated
+
+pytestmark = sqlite_only
 
 GROWING = "inodes|entries|slices|xattrs|checkpoints|extents|copies|condemned|rounds|ranks|outcomes"
 

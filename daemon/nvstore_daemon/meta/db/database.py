@@ -1,7 +1,6 @@
 """What the server needs of a database. Statements use `?` and the SQL that engines share."""
 
-from collections.abc import Iterable, Sequence
-from pathlib import Path
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
 Row = tuple[Any, ...]
@@ -25,7 +24,10 @@ class Database(Protocol):
     def lock_epoch(self) -> int:
         """Return the leader's epoch, which then cannot change until the transaction ends."""
 
-    def has_table(self, name: str) -> bool: ...
+    def lock_schema(self) -> None:
+        """Keep others from creating or changing the schema until the transaction ends."""
+
+    def tables(self) -> list[str]: ...
 
     def define(self, statement: str) -> None:
         """Run a schema statement, filling in `{bytes}` and `{clustered}` for this engine."""
@@ -37,11 +39,11 @@ class Database(Protocol):
 
     def all(self, sql: str, *parameters: object) -> list[Row]: ...
 
+    def pages(self, table: str) -> Iterator[list[Row]]:
+        """Yield all of a table, a part at a time. Only within a transaction."""
+
     def open_reader(self) -> "Database":
         """Connect again, to read for as long as it takes without holding up the writer."""
-
-    def copy_to(self, path: Path) -> None:
-        """Write one consistent state as an SQLite file."""
 
     def close(self) -> None: ...
 

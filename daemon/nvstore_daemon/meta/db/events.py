@@ -6,6 +6,7 @@ from typing import Protocol
 from nvstore.protocol.checkpoints import Outcome
 from nvstore.protocol.extents import LeaseId
 from nvstore_daemon.meta.db.leases import Lease
+from nvstore_daemon.meta.db.tokens import Token
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,7 +46,37 @@ class JobAdded:
     pass
 
 
-Event = LeaseOpened | LeaseClosed | VolumeReplaced | LocksReleased | RoundChanged | JobAdded
+@dataclass(frozen=True, slots=True)
+class TokenChanged:
+    id: int
+    token: Token | None
+
+
+@dataclass(frozen=True, slots=True)
+class Written:
+    """By a volume that has to leave room for the reservations of others."""
+
+    device_bytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class LimitsChanged:
+    volume: int
+    bytes_per_s: int
+    operations_per_s: int
+
+
+Event = (
+    LeaseOpened
+    | LeaseClosed
+    | VolumeReplaced
+    | LocksReleased
+    | RoundChanged
+    | JobAdded
+    | TokenChanged
+    | LimitsChanged
+    | Written
+)
 
 
 class Presence(Protocol):
@@ -60,6 +91,9 @@ class Presence(Protocol):
         """Whether a client may have opened this from its cache, and not yet said so."""
 
     def misses_a_member(self, volume: int, round_id: int) -> bool: ...
+
+    def unreported_bytes(self) -> int:
+        """The sum of each `Written` so recent that devices may not have reported it."""
 
     def upkeep_keys(self) -> tuple[LeaseId, int]:
         """The id in the keys of this server's upkeep, and the lowest serial that it may commit."""
@@ -79,6 +113,9 @@ class Nobody:
 
     def misses_a_member(self, volume: int, round_id: int) -> bool:
         return False
+
+    def unreported_bytes(self) -> int:
+        return 0
 
     def upkeep_keys(self) -> tuple[LeaseId, int]:
         return LeaseId(0), 0

@@ -2,13 +2,27 @@
 
 import operator
 import stat
-from typing import Any
+from typing import Any, NoReturn
 
-from nvstore.base.errors import InvalidArgument, IsADirectory, NotADirectory, Stale
+from nvstore.base.errors import (
+    InvalidArgument,
+    IsADirectory,
+    NotADirectory,
+    QuotaExceeded,
+    Stale,
+    TryAgain,
+)
 from nvstore.protocol.files import Attr
-from nvstore_daemon.meta.db.database import all_in
+from nvstore_daemon.meta.db.database import all_in, value
+from nvstore_daemon.meta.db.schema import LIVE
 from nvstore_daemon.meta.db.transaction import VISIBLE, Transaction
 from nvstore_daemon.meta.db.versioned import INODES, ORPHANS
+
+UNHELD = (
+    "NOT EXISTS (SELECT 1 FROM holds WHERE volume = {row}.volume AND inode = {row}.inode)"
+    " AND NOT EXISTS (SELECT 1 FROM holds WHERE volume = {row}.volume AND round = {row}.inode)"
+)
+"""A condition on a row with a volume and an inode: neither it nor a file of its round is open."""
 
 _FIELDS = INODES.columns.split(", ")
 _POSITIONS = {name: position for position, name in enumerate(_FIELDS)}
@@ -49,8 +63,29 @@ def require_file(tx: Transaction, inode: int) -> Attr:
     return attr
 
 
+def check_quota(tx: Transaction, count: int) -> None:
+    volume = tx.volume
+    if 0 < volume.max_inodes < volume.inodes + count:
+        refuse_over_quota(tx, f"{volume.max_inodes} inodes", "set")
+
+
+def refuse_over_quota(tx: Transaction, quota: str, command: str) -> NoReturn:
+    volume = tx.volume
+    recently_removed = (
+        f"SELECT 1 FROM orphans WHERE volume = ? AND died = {LIVE} AND since_ns > ?"
+        f" AND {UNHELD.format(row='orphans')} LIMIT 1"
+    )
+    if value(tx.db, recently_removed, volume.id, tx.now_ns - 10 * 10**9):
+        raise TryAgain(f"volume '{volume.name}' is at its quota while removed files are freed")
+    raise QuotaExceeded(
+        f"volume '{volume.name}' is at its quota of {quota};"
+        f" delete files or run `nvstore volume {command}`"
+    )
+
+
 def create(tx: Transaction, mode: int, uid: int, gid: int, **others: Any) -> Attr:
     volume, now = tx.volume, tx.now_ns
+    check_quota(tx, 1)
     links = 2 if stat.S_ISDIR(mode) else 1
     blank = Attr(
         volume.next_inode, mode, uid, gid, links, 0, 0, 0, now, now, now, tx.stamp, 0, 0, b"", 0
@@ -72,9 +107,11 @@ def update(tx: Transaction, attr: Attr, **changes: Any) -> Attr:
     return saved
 
 
-def drop_link(tx: Transaction, attr: Attr, since_ns: int | None = None) -> None:
+def drop_link(
+    tx: Transaction, attr: Attr, since_ns: int | None = None, last_parent: int = 0
+) -> None:
     """Take a name away. With its last, the inode and all below it are left to upkeep."""
     links = 0 if attr.is_directory else attr.links - 1
-    update(tx, attr, links=links)
+    update(tx, attr, links=links, parent=attr.parent if links else last_parent or attr.parent)
     if not links:
         ORPHANS.put(tx, [(attr.inode, tx.now_ns if since_ns is None else since_ns)])

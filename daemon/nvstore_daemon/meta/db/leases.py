@@ -24,6 +24,7 @@ class Lease:
     mount: str
     opened_ns: int
     block: int
+    token: int
 
 
 LEASES = Table("leases", Lease, ("id",))

@@ -7,8 +7,7 @@ Without statistics, SQLite would sooner scan a volume's rows by primary key than
 lacks a column of the query. Indexes and statements here are shaped so that it has no such choice.
 """
 
-from nvstore.base.errors import BadConfig, IncompatibleVersion
-from nvstore_daemon.meta.db.database import Database
+from dataclasses import dataclass
 
 LIVE = 1 << 62
 """The generation in which a live row dies."""
@@ -18,7 +17,9 @@ _GENERATIONS = "born BIGINT NOT NULL, died BIGINT NOT NULL"
 _VERSION_1 = f"""
 CREATE TABLE cluster (
     id {{bytes}} NOT NULL, schema_version BIGINT NOT NULL, epoch BIGINT NOT NULL,
-    next_volume BIGINT NOT NULL, alarm TEXT NOT NULL);
+    next_volume BIGINT NOT NULL, alarm TEXT NOT NULL, oldest_version BIGINT NOT NULL);
+
+CREATE TABLE leader (epoch BIGINT NOT NULL, beat BIGINT NOT NULL);
 
 CREATE TABLE nodes (
     name TEXT PRIMARY KEY, rack TEXT NOT NULL, addresses TEXT NOT NULL, state TEXT NOT NULL,
@@ -38,8 +39,17 @@ CREATE TABLE volumes (
     created_ns BIGINT NOT NULL, next_inode BIGINT NOT NULL, generation BIGINT NOT NULL,
     frozen BIGINT NOT NULL, snapshot_every_ns BIGINT NOT NULL, snapshot_keep BIGINT NOT NULL,
     purge_at_ns BIGINT NOT NULL, data_shards BIGINT NOT NULL, parity_shards BIGINT NOT NULL,
-    block BIGINT NOT NULL) {{clustered}};
+    block BIGINT NOT NULL, max_inodes BIGINT NOT NULL, reserved_bytes BIGINT NOT NULL,
+    bytes_per_s BIGINT NOT NULL, operations_per_s BIGINT NOT NULL,
+    expires_ns BIGINT NOT NULL) {{clustered}};
 CREATE INDEX volumes_by_name ON volumes (name);
+CREATE INDEX volumes_reserved ON volumes (id) WHERE reserved_bytes > 0;
+
+CREATE TABLE tokens (
+    id BIGINT PRIMARY KEY, volume BIGINT NOT NULL, secret {{bytes}} NOT NULL,
+    signer {{bytes}} NOT NULL, read_only BIGINT NOT NULL, root BIGINT NOT NULL,
+    subdir {{bytes}} NOT NULL, uid BIGINT NOT NULL, gids TEXT NOT NULL, created_ns BIGINT NOT NULL,
+    expires_ns BIGINT NOT NULL) {{clustered}};
 
 CREATE TABLE snapshots (
     volume BIGINT NOT NULL, generation BIGINT NOT NULL, name TEXT NOT NULL,
@@ -65,6 +75,7 @@ CREATE INDEX inodes_dead ON inodes (volume, died, inode) WHERE died < {LIVE};
 CREATE TABLE entries (
     volume BIGINT NOT NULL, parent BIGINT NOT NULL, name {{bytes}} NOT NULL, {_GENERATIONS},
     inode BIGINT NOT NULL, PRIMARY KEY (volume, parent, name, died)) {{clustered}};
+CREATE INDEX entries_by_inode ON entries (volume, inode, born);
 CREATE INDEX entries_dead ON entries (volume, died, parent, name) WHERE died < {LIVE};
 
 CREATE TABLE slices (
@@ -131,7 +142,9 @@ CREATE TABLE leases (
     caches BIGINT NOT NULL, term_ns BIGINT NOT NULL, watermark BIGINT NOT NULL,
     keys_closed_below BIGINT NOT NULL, host TEXT NOT NULL, pid BIGINT NOT NULL,
     version TEXT NOT NULL, mount TEXT NOT NULL, opened_ns BIGINT NOT NULL,
-    block BIGINT NOT NULL) {{clustered}};
+    block BIGINT NOT NULL, token BIGINT NOT NULL) {{clustered}};
+
+CREATE TABLE evictions (lease BIGINT PRIMARY KEY, evicted_ns BIGINT NOT NULL) {{clustered}};
 
 CREATE TABLE attachments (
     lease BIGINT PRIMARY KEY, writable BIGINT NOT NULL, place TEXT NOT NULL,
@@ -171,37 +184,12 @@ CREATE TABLE ranks (
 CREATE INDEX ranks_by_lease ON ranks (lease, round)
 """
 
-MIGRATIONS = (_VERSION_1,)
+
+@dataclass(frozen=True, slots=True)
+class Migration:
+    statements: str
+    one_way: bool = False
+    """Older releases cannot use the result. Only new tables and indexes leave them a way back."""
 
 
-def take_over(db: Database, cluster_id: bytes) -> int:
-    """Bring the schema up to date and return a new epoch, which fences every earlier leader."""
-    db.begin(write=True)
-    try:
-        version = _check(db, cluster_id) if db.has_table("cluster") else 0
-        for migration in MIGRATIONS[version:]:
-            for statement in migration.split(";"):
-                db.define(statement)
-        if version == 0:
-            db.run("INSERT INTO cluster VALUES (?, 0, 0, 1, '')", cluster_id)
-        db.run("UPDATE cluster SET schema_version = ?, epoch = epoch + 1", len(MIGRATIONS))
-        epoch = db.lock_epoch()
-        db.commit()
-    except BaseException:
-        db.rollback()
-        raise
-    return epoch
-
-
-def _check(db: Database, cluster_id: bytes) -> int:
-    found_id, version = db.all("SELECT id, schema_version FROM cluster")[0]
-    if version > len(MIGRATIONS):
-        raise IncompatibleVersion(
-            f"the database has schema version {version}, and this release knows"
-            f" {len(MIGRATIONS)}; upgrade nvstore"
-        )
-    if found_id != cluster_id:
-        raise BadConfig(
-            f"the database belongs to cluster {found_id.hex()}; use that cluster's file"
-        )
-    return int(version)
+MIGRATIONS = (Migration(_VERSION_1),)

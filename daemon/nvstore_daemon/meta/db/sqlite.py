@@ -4,7 +4,7 @@ import contextlib
 import fcntl
 import os
 import sqlite3
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from nvstore.base.config import sync_directory
@@ -61,8 +61,12 @@ class SqliteDatabase:
         epoch: int = self.all("SELECT epoch FROM cluster")[0][0]  # BEGIN IMMEDIATE took the lock.
         return epoch
 
-    def has_table(self, name: str) -> bool:
-        return bool(self.all("SELECT 1 FROM sqlite_master WHERE name = ?", name))
+    def lock_schema(self) -> None:
+        pass
+
+    def tables(self) -> list[str]:
+        query = "SELECT name FROM sqlite_master WHERE type = 'table' ORDER BY name"
+        return [name for (name,) in self.all(query)]
 
     def define(self, statement: str) -> None:
         self.run(statement.format(bytes="BLOB", clustered="WITHOUT ROWID"))
@@ -84,6 +88,11 @@ class SqliteDatabase:
             return self._cursor.execute(sql, parameters).fetchall()
         except sqlite3.OperationalError as error:
             raise DatabaseFailed(str(error)) from error
+
+    def pages(self, table: str) -> Iterator[list[Row]]:
+        cursor = self._connection.execute(f"SELECT * FROM {table}")
+        while rows := cursor.fetchmany(4096):
+            yield rows
 
     def open_reader(self) -> "SqliteDatabase":
         return SqliteDatabase(self._path, reader=True)

@@ -5,10 +5,12 @@ from dataclasses import dataclass, field
 from nvstore.base.errors import Error, InvalidArgument, TryAgain
 from nvstore.base.system import System
 from nvstore.protocol.files import Attr, Entry, Facts, FileMap
+from nvstore.protocol.limits import ROOT_INODE
 from nvstore.protocol.volumes import VolumeState
 from nvstore_daemon.meta.db.database import Database, value
 from nvstore_daemon.meta.db.events import Event, Presence
 from nvstore_daemon.meta.db.leases import Lease
+from nvstore_daemon.meta.db.tokens import Token
 from nvstore_daemon.meta.db.volumes import VOLUMES, Volume
 
 VISIBLE = "volume = ? AND born <= ? AND died > ?"
@@ -36,6 +38,7 @@ class Transaction:
         self.stamp = stamp
         self.now_ns = system.now_ns()
         self.caller: Lease | None = None
+        self.token: Token | None = None
         self.effects = Effects()
         self.changed_attrs: dict[int, Attr] = {}
         self.changed_entries: dict[tuple[int, bytes], int] = {}
@@ -56,6 +59,11 @@ class Transaction:
             self.enter(_open_volume(self.db, self.lease), self.lease.snapshot)
         assert self._volume is not None
         return self._volume
+
+    @property
+    def root(self) -> int:
+        """Where absolute paths start, and `..` stops."""
+        return self.token.root if self.token else ROOT_INODE
 
     @property
     def view(self) -> tuple[int, int, int]:

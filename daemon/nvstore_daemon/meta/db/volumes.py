@@ -34,6 +34,11 @@ class Volume:
     data_shards: int = 1
     parity_shards: int = 0
     block: int = 0
+    max_inodes: int = 0
+    reserved_bytes: int = 0
+    bytes_per_s: int = 0
+    operations_per_s: int = 0
+    expires_ns: int = 0
 
     @property
     def layout(self) -> Layout:

@@ -12,6 +12,7 @@ from nvstore.protocol.slices import Slice
 from nvstore_daemon.meta.db import devices, extents
 from nvstore_daemon.meta.db.database import all_in
 from nvstore_daemon.meta.db.transaction import Transaction
+from nvstore_daemon.meta.ops import reservations
 
 _WRITABLE = (
     "SELECT id, node, rack FROM devices JOIN nodes ON name = node"
@@ -31,6 +32,7 @@ def admit(tx: Transaction, offered: tuple[Extent, ...], pieces: tuple[Slice, ...
             lease, serial = split_key(key)
             if len(key) != KEY_BYTES or lease != tx.lease.id or serial < tx.lease.keys_closed_below:
                 raise InvalidArgument("a commit names a key that its lease has not reserved")
+    reservations.check_write(tx, sum(sizes.values()))
     record(tx, offered, tx.volume.layout)
 
 

@@ -11,7 +11,9 @@ _DIRECTORY = "mode & 61440 = 16384"
 _OWN = f"volume = i.volume AND died = {LIVE}"
 
 FAULTS = {
-    "a slice has no extent": "SELECT * FROM slices WHERE extent NOT IN (SELECT id FROM extents)",
+    "a slice has no extent": (
+        "SELECT * FROM slices WHERE NOT EXISTS (SELECT 1 FROM extents WHERE id = extent)"
+    ),
     "a slice reaches outside its extent": (
         "SELECT slices.* FROM slices JOIN extents ON id = extent"
         " WHERE extent_offset < 0 OR length <= 0 OR extent_offset + length > size_bytes"
@@ -25,10 +27,12 @@ FAULTS = {
         " WHEN parity_shards = 0 THEN count(*) ELSE count(DISTINCT shard) END"
         " FROM copies WHERE extent = id)"
     ),
-    "an extent has no copy": "SELECT * FROM extents WHERE id NOT IN (SELECT extent FROM copies)",
+    "an extent has no copy": (
+        "SELECT * FROM extents WHERE NOT EXISTS (SELECT 1 FROM copies WHERE extent = id)"
+    ),
     "an unused extent will never be collected": (
-        "SELECT * FROM extents WHERE id NOT IN (SELECT extent FROM slices)"
-        " AND id NOT IN (SELECT extent FROM released)"
+        "SELECT * FROM extents WHERE NOT EXISTS (SELECT 1 FROM slices WHERE extent = id)"
+        " AND NOT EXISTS (SELECT 1 FROM released WHERE extent = id)"
     ),
     "a copy in use is condemned": "SELECT * FROM copies JOIN condemned USING (device, key)",
     "a slice crosses a window": (
@@ -36,7 +40,7 @@ FAULTS = {
     ),
     "slices overlap": (
         "SELECT * FROM (SELECT *, lead(start) OVER (PARTITION BY volume, inode ORDER BY start)"
-        f" AS next FROM slices WHERE {_LIVE}) WHERE next < start + length"
+        f" AS next FROM slices WHERE {_LIVE}) AS s WHERE next < start + length"
     ),
     "a file's stored bytes or size disagree with its slices": (
         f"SELECT * FROM inodes AS i WHERE {_LIVE} AND NOT (SELECT coalesce(sum(length), 0)"
@@ -48,9 +52,9 @@ FAULTS = {
         f" AND NOT EXISTS (SELECT 1 FROM inodes WHERE {_OWN} AND inode = i.inode)"
     ),
     "a file's link count is wrong": (
-        f"SELECT * FROM (SELECT * FROM inodes WHERE {_LIVE} AND NOT {_DIRECTORY}) LEFT JOIN"
+        f"SELECT * FROM (SELECT * FROM inodes WHERE {_LIVE} AND NOT {_DIRECTORY}) AS i LEFT JOIN"
         f" (SELECT volume, inode, count(*) AS names FROM entries WHERE {_LIVE} GROUP BY 1, 2)"
-        " USING (volume, inode) WHERE links <> coalesce(names, 0)"
+        " AS e USING (volume, inode) WHERE links <> coalesce(names, 0)"
     ),
     "a directory's count of entries is wrong": (
         f"SELECT * FROM inodes AS i WHERE {_LIVE} AND {_DIRECTORY}"
@@ -61,8 +65,9 @@ FAULTS = {
         f" AND NOT EXISTS (SELECT 1 FROM orphans WHERE {_OWN} AND inode = i.inode)"
     ),
     "a volume's counters are wrong": (
-        "SELECT * FROM volumes WHERE state = 'ready' AND (inodes, used_bytes) <> (SELECT count(*),"
-        f" sum(stored_bytes) FROM inodes WHERE volume = volumes.id AND died = {LIVE})"
+        "SELECT * FROM volumes WHERE state = 'ready' AND NOT (SELECT count(*) = volumes.inodes"
+        f" AND sum(stored_bytes) = used_bytes FROM inodes"
+        f" WHERE volume = volumes.id AND died = {LIVE})"
     ),
     **{
         f"{table} that no snapshot sees will never be swept": (

@@ -1,6 +1,6 @@
 """Changing the bytes of files, which is always a change of slices."""
 
-from nvstore.base.errors import FileTooLarge, InvalidArgument, QuotaExceeded, TryAgain
+from nvstore.base.errors import FileTooLarge, InvalidArgument
 from nvstore.base.units import format_size
 from nvstore.protocol.files import (
     Allocate,
@@ -15,11 +15,9 @@ from nvstore.protocol.files import (
 from nvstore.protocol.limits import MAX_FILE_BYTES
 from nvstore.protocol.slices import APPEND, Slice
 from nvstore_daemon.meta.db import checkpoints, fragments, inodes, slices
-from nvstore_daemon.meta.db.database import value
-from nvstore_daemon.meta.db.schema import LIVE
 from nvstore_daemon.meta.db.transaction import Transaction
 from nvstore_daemon.meta.db.versioned import XATTRS
-from nvstore_daemon.meta.ops import admission, holds
+from nvstore_daemon.meta.ops import admission
 
 _COPY_SLICES = 4096
 _CAPABILITIES = b"security.capability"
@@ -123,15 +121,5 @@ def _changed(tx: Transaction, attr: Attr, size: int, grown_bytes: int) -> Attr:
 
 def check_quota(tx: Transaction, grown_bytes: int) -> None:
     volume = tx.volume
-    if grown_bytes <= 0 or not 0 < volume.size_bytes < volume.used_bytes + grown_bytes:
-        return
-    recently_removed = (
-        f"SELECT 1 FROM orphans WHERE volume = ? AND died = {LIVE} AND since_ns > ?"
-        f" AND {holds.UNHELD.format(row='orphans')} LIMIT 1"
-    )
-    if value(tx.db, recently_removed, volume.id, tx.now_ns - 10 * 10**9):
-        raise TryAgain(f"volume '{volume.name}' is at its quota while removed files are freed")
-    raise QuotaExceeded(
-        f"volume '{volume.name}' is at its quota of {format_size(volume.size_bytes)};"
-        " delete files or run `nvstore volume resize`"
-    )
+    if grown_bytes > 0 and 0 < volume.size_bytes < volume.used_bytes + grown_bytes:
+        inodes.refuse_over_quota(tx, format_size(volume.size_bytes), "resize")

@@ -3,14 +3,9 @@
 from collections.abc import Sequence
 
 from nvstore_daemon.meta.db.database import value
+from nvstore_daemon.meta.db.inodes import UNHELD as UNHELD
 from nvstore_daemon.meta.db.schema import LIVE
 from nvstore_daemon.meta.db.transaction import Transaction
-
-UNHELD = (
-    "NOT EXISTS (SELECT 1 FROM holds WHERE volume = {row}.volume AND inode = {row}.inode)"
-    " AND NOT EXISTS (SELECT 1 FROM holds WHERE volume = {row}.volume AND round = {row}.inode)"
-)
-"""A condition on a row with a volume and an inode: neither it nor a file of its round is open."""
 
 
 def add(tx: Transaction, inodes: Sequence[int]) -> None:

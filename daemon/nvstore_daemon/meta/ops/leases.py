@@ -1,12 +1,13 @@
 """Opening and ending leases."""
 
-from nvstore.base.errors import InvalidArgument, NotFound
+from nvstore.base.errors import AccessDenied, InvalidArgument, NotFound
 from nvstore.base.text import printable
 from nvstore.protocol.extents import LeaseId
 from nvstore.protocol.leases import CloseLease, EndDeadMount, Granted, OpenLease, UpdateLease
 from nvstore.protocol.request import Done
 from nvstore.protocol.volumes import VolumeId
 from nvstore_daemon.meta.db import volumes
+from nvstore_daemon.meta.db.database import value
 from nvstore_daemon.meta.db.events import LeaseClosed, LeaseOpened
 from nvstore_daemon.meta.db.leases import LEASES, Lease
 from nvstore_daemon.meta.db.transaction import Transaction
@@ -20,6 +21,10 @@ _MARGIN_S = 10
 def open_lease(tx: Transaction, request: OpenLease) -> Granted:
     if not 0 < request.io_timeout_s <= _MAX_IO_TIMEOUT_S:
         raise InvalidArgument("the I/O timeout must be more than 0 and at most a day")
+    if request.replaces and value(
+        tx.db, "SELECT 1 FROM evictions WHERE lease = ?", request.replaces
+    ):
+        raise AccessDenied("an administrator evicted this client; mount or connect again")
     volume = _volume_for(tx, request)
     snapshot = 0
     if volume and request.snapshot:
@@ -40,6 +45,7 @@ def open_lease(tx: Transaction, request: OpenLease) -> Granted:
         mount=printable(request.mount[:4096]),
         opened_ns=tx.now_ns,
         block=volume.block if volume else 0,
+        token=tx.token.id if tx.token else 0,
     )
     LEASES.save(tx.db, lease)
     tx.announce(LeaseOpened(lease))
@@ -80,7 +86,7 @@ def close_lease(tx: Transaction, request: CloseLease) -> Done:
 def end_dead_mount(tx: Transaction, request: EndDeadMount) -> Done:
     own = tx.lease
     for lease in LEASES.select(tx.db, "mount = ? AND mount <> '' AND id <> ?", own.mount, own.id):
-        if not tx.presence.is_connected(lease.id):
+        if own.token in (0, lease.token) and not tx.presence.is_connected(lease.id):
             end(tx, lease.id, "lost its mount")
     return Done()
 

@@ -41,7 +41,7 @@ def of_small_files(tx: Transaction, attrs: list[Attr]) -> tuple[FileMap, ...]:
     counted = all_in(
         tx.db,
         "SELECT inode FROM inodes AS i WHERE (SELECT count(*) FROM (SELECT 1 FROM slices"
-        f" WHERE {VISIBLE} AND inode = i.inode LIMIT {_SMALL_FILE_SLICES + 1}) AS some)"
+        f" WHERE {VISIBLE} AND inode = i.inode LIMIT {_SMALL_FILE_SLICES + 1}) AS few)"
         f" <= {_SMALL_FILE_SLICES} AND {VISIBLE} AND inode IN",
         list(small),
         *tx.view,

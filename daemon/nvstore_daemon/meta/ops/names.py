@@ -17,7 +17,7 @@ from nvstore.base.errors import (
 from nvstore.base.text import quoted
 from nvstore.protocol.files import Attr, Create, Facts, Link, MakeDirectories, Remove, Rename
 from nvstore.protocol.limits import MAX_LINKS, MAX_PATH_BYTES, ROOT_INODE
-from nvstore_daemon.meta.db import checkpoints, entries, inodes
+from nvstore_daemon.meta.db import checkpoints, entries, inodes, modes
 from nvstore_daemon.meta.db.transaction import Transaction
 from nvstore_daemon.meta.db.versioned import ORPHANS
 from nvstore_daemon.meta.ops import attributes, holds, paths
@@ -38,7 +38,7 @@ def create(tx: Transaction, request: Create) -> Facts:
     if request.name:
         entries.add(tx, directory, request.name, attr)
     else:
-        inodes.drop_link(tx, attr)
+        inodes.drop_link(tx, attr, last_parent=directory.inode)
         holds.add(tx, [attr.inode])
     return tx.facts(attr)
 
@@ -69,12 +69,13 @@ def make_inode(tx: Transaction, directory: Attr, request: Create) -> Attr:
 
 
 def make_directories(tx: Transaction, request: MakeDirectories) -> Facts:
-    here = inodes.require(tx, ROOT_INODE if request.path.startswith(b"/") else request.start)
+    here = inodes.require(tx, tx.root if request.path.startswith(b"/") else request.start)
     mode = stat.S_IFDIR | request.mode
     for name in paths.split(request.path):
         if name in (b".", b"..") or paths.child(tx, here.inode, name):
             here = paths.walk(tx, here, name)
         else:
+            modes.require(tx, here, modes.WRITE | modes.SEARCH)
             here = create(tx, Create(here.inode, name, mode, request.uid, request.gid)).attrs[0]
         if not here.is_directory:
             raise NotADirectory(f"{quoted(name)} in {quoted(request.path)} is not a directory")
@@ -97,7 +98,7 @@ def link(tx: Transaction, request: Link) -> Facts:
         if not holds.by_caller(tx, attr.inode):
             raise NotFound("the file has been removed")
         ORPHANS.delete(tx, "inode = ?", attr.inode)
-    attr = inodes.update(tx, attr, links=attr.links + 1)
+    attr = inodes.update(tx, attr, links=attr.links + 1, parent=0)
     if request.replace:
         entries.check_new_name(request.name)
         if replaced := entries.find(tx, directory.inode, request.name):
@@ -166,7 +167,7 @@ def _unlink(tx: Transaction, directory: Attr, name: bytes, attr: Attr, as_direct
     if attr.round == attr.inode:
         checkpoints.withdraw(tx, attr)
     entries.remove(tx, directory, name, attr)
-    inodes.drop_link(tx, attr)
+    inodes.drop_link(tx, attr, last_parent=directory.inode)
 
 
 def _move(tx: Transaction, attr: Attr, source: Attr, target: Attr, name: bytes) -> None:

@@ -9,16 +9,24 @@ from nvstore.protocol.frames import Origin
 from nvstore.protocol.request import Access, Effect, Failure, Request
 from nvstore_daemon.meta.db.database import one
 from nvstore_daemon.meta.db.leases import LEASES
+from nvstore_daemon.meta.db.tokens import Token
 from nvstore_daemon.meta.db.transaction import Transaction
-from nvstore_daemon.meta.ops import blocks
+from nvstore_daemon.meta.ops import blocks, granting, tenancy
 
 Operation = Callable[[Transaction, Any], Any]
 
 _PRUNE_EVERY = 32
 
 
-def perform(tx: Transaction, operation: Operation, request: Request[Any], origin: Origin) -> Any:
+def perform(
+    tx: Transaction,
+    operation: Operation,
+    request: Request[Any],
+    origin: Origin,
+    token: Token | None = None,
+) -> Any:
     """Return the reply, or return the Error of a failure that has to commit as an outcome."""
+    tx.token = token
     if origin.lease:
         tx.caller = LEASES.find(tx.db, "id = ?", origin.lease)
         if tx.caller is None:
@@ -62,4 +70,7 @@ def perform(tx: Transaction, operation: Operation, request: Request[Any], origin
 def _run(tx: Transaction, operation: Operation, request: Request[Any]) -> Any:
     if tx.caller and tx.caller.block and request.ACCESS is Access.WRITE:
         blocks.check_change(tx, request)
-    return operation(tx, request)
+    if tx.token is None:
+        return operation(tx, request)
+    reply = operation(tx, tenancy.authorize(tx, tx.token, request))
+    return granting.with_grants(tx, tx.token, reply)

@@ -33,6 +33,7 @@ def create_packed(tx: Transaction, request: CreatePacked) -> Done:
     # The first file is made as any other is, and the rest are its like.
     owner = (request.mode, request.uid, request.gid)
     first = names.make_inode(tx, directory, Create(directory.inode, b"", *owner))
+    inodes.check_quota(tx, len(files) - 1)
     contents.check_quota(tx, sum(sizes))
     tx.volume.used_bytes += sum(sizes)
     tx.volume.next_inode += len(files) - 1

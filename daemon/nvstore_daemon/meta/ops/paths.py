@@ -8,11 +8,10 @@ from nvstore.protocol.files import Attr, Entry, Facts, GetAttr, List, Lookup, Re
 from nvstore.protocol.limits import (
     MAX_PAGE_ENTRIES,
     MAX_PATH_BYTES,
-    ROOT_INODE,
     STAGING_PREFIX,
     staging_name,
 )
-from nvstore_daemon.meta.db import checkpoints, entries, inodes
+from nvstore_daemon.meta.db import checkpoints, entries, inodes, modes
 from nvstore_daemon.meta.db.transaction import Transaction
 from nvstore_daemon.meta.ops import maps
 
@@ -67,14 +66,16 @@ def split(path: bytes) -> list[bytes]:
 
 def walk(tx: Transaction, start: Attr, path: bytes, follow: bool = True) -> Attr:
     pending = _steps(path)
-    here = inodes.require(tx, ROOT_INODE) if path.startswith(b"/") else start
+    here = inodes.require(tx, tx.root) if path.startswith(b"/") else start
     links_left = _MAX_SYMLINKS
     while pending:
         name = pending.pop()
         if not here.is_directory:
             raise NotADirectory(f"a part of {quoted(path)} is not a directory")
+        modes.require(tx, here, modes.SEARCH)
         if name in (b".", b".."):
-            here = inodes.require(tx, here.parent) if name == b".." else here
+            if name == b".." and here.inode != tx.root:
+                here = inodes.require(tx, here.parent)
             continue
         found = child(tx, here.inode, name)
         if found is None:
@@ -86,7 +87,7 @@ def walk(tx: Transaction, start: Attr, path: bytes, follow: bool = True) -> Attr
             raise Error(f"{quoted(path)} leads through too many symbolic links", errno.ELOOP)
         pending += _steps(found.target)
         if found.target.startswith(b"/"):
-            here = inodes.require(tx, ROOT_INODE)
+            here = inodes.require(tx, tx.root)
     return here
 
 

@@ -22,13 +22,15 @@ from nvstore.protocol.volumes import (
 )
 from nvstore_daemon.meta.db import devices, inodes, volumes
 from nvstore_daemon.meta.db.database import value
-from nvstore_daemon.meta.db.events import JobAdded, VolumeReplaced
+from nvstore_daemon.meta.db.events import JobAdded, LimitsChanged, VolumeReplaced
 from nvstore_daemon.meta.db.leases import LEASES, Lease
 from nvstore_daemon.meta.db.transaction import Transaction
 from nvstore_daemon.meta.db.volumes import JOBS, VOLUMES, Job, JobKind, Volume
-from nvstore_daemon.meta.ops import attributes, blocks, round_endings
+from nvstore_daemon.meta.ops import attributes, blocks, reservations, round_endings
 
 _MAX_SECONDS = 100 * 365 * 86400
+_LEAST_BYTES_PER_S = 1 << 20
+_LEAST_OPERATIONS_PER_S = 10
 
 
 def create(tx: Transaction, request: CreateVolume) -> VolumeInfo:
@@ -36,6 +38,7 @@ def create(tx: Transaction, request: CreateVolume) -> VolumeInfo:
     layout = Layout.replicated(request.copies) if shards == (1, 0) else Layout.coded(*shards)
     attributes.check_ids(request.uid, request.gid)
     volume = new_volume(tx, request.name, layout, request.size_bytes, request.block)
+    volume.expires_ns = _expiry(tx, request.expires_s)
     nodes = len({device.node for device in devices.load(tx) if device.is_in_pool})
     if layout.width > nodes:
         raise InvalidArgument(
@@ -96,8 +99,39 @@ def update(tx: Transaction, request: UpdateVolume) -> VolumeInfo:
         if request.snapshot_keep < 0:
             raise InvalidArgument("the number of snapshots to keep cannot be negative")
         volume.snapshot_keep = request.snapshot_keep
+    _update_shares(tx, volume, request)
     VOLUMES.save(tx.db, volume)
     return describe(tx, volume)
+
+
+def _update_shares(tx: Transaction, volume: Volume, request: UpdateVolume) -> None:
+    if (max_inodes := request.max_inodes) is not None:
+        if max_inodes and max_inodes < volume.inodes:
+            raise InvalidArgument(
+                f"the volume has {volume.inodes} inodes already; delete files first"
+            )
+        volume.max_inodes = max_inodes
+    if request.reserved_bytes is not None:
+        _check_size(request.reserved_bytes, 0)
+        reservations.check_reservation(tx, volume, request.reserved_bytes)
+        volume.reserved_bytes = request.reserved_bytes
+    if request.bytes_per_s is not None:
+        if request.bytes_per_s and request.bytes_per_s < _LEAST_BYTES_PER_S:
+            raise InvalidArgument(f"a limit must be {format_size(_LEAST_BYTES_PER_S)}/s or more")
+        volume.bytes_per_s = request.bytes_per_s
+    if request.operations_per_s is not None:
+        if request.operations_per_s and request.operations_per_s < _LEAST_OPERATIONS_PER_S:
+            raise InvalidArgument(f"a limit must be {_LEAST_OPERATIONS_PER_S} operations/s or more")
+        volume.operations_per_s = request.operations_per_s
+    if request.expires_s is not None:
+        volume.expires_ns = _expiry(tx, request.expires_s)
+    tx.announce(LimitsChanged(volume.id, volume.bytes_per_s, volume.operations_per_s))
+
+
+def _expiry(tx: Transaction, expires_s: float) -> int:
+    if not 0 <= expires_s <= _MAX_SECONDS:
+        raise InvalidArgument("the time until a volume expires must be from 0 to 100 years")
+    return tx.now_ns + int(expires_s * 1e9) if expires_s else 0
 
 
 def delete(tx: Transaction, request: DeleteVolume) -> Done:
@@ -134,7 +168,7 @@ def undelete(tx: Transaction, request: UndeleteVolume) -> VolumeInfo:
     if volumes.find(tx.db, request.name):
         raise AlreadyExists(f"a newer volume is named '{request.name}'; rename it first")
     volume = deleted[0]
-    volume.state, volume.purge_at_ns = VolumeState.READY, 0
+    volume.state, volume.purge_at_ns, volume.expires_ns = VolumeState.READY, 0, 0
     VOLUMES.save(tx.db, volume)
     return describe(tx, volume)
 
@@ -156,6 +190,11 @@ def describe(tx: Transaction, volume: Volume) -> VolumeInfo:
         volume.data_shards,
         volume.parity_shards,
         bool(volume.block),
+        volume.max_inodes,
+        volume.reserved_bytes,
+        volume.bytes_per_s,
+        volume.operations_per_s,
+        volume.expires_ns,
     )
 
 

@@ -4,7 +4,9 @@ import calendar
 import contextlib
 import logging
 import os
+import tempfile
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -18,6 +20,7 @@ from nvstore.base.errors import Error, NotFound, from_os_error
 from nvstore.base.units import MIB
 from nvstore.protocol.operating import Backup
 from nvstore_daemon.meta.db import backups
+from nvstore_daemon.meta.db.engines import Location
 from nvstore_daemon.meta.db.transaction import Transaction
 from nvstore_daemon.meta.observer import Observer
 from nvstore_daemon.meta.ops import alarm
@@ -40,11 +43,11 @@ class _Offer:
 
 
 class Backups:
-    def __init__(self, crew: Crew, observer: Observer, database: Path) -> None:
+    def __init__(self, crew: Crew, observer: Observer, database: Location) -> None:
         self.problem = ""
         self._crew = crew
         self._observer = observer
-        self._draft = database.with_name(f"{database.name}-backup")
+        self._database = database
         self._offers: dict[int, _Offer] = {}
         self._taking = trio.Lock()
 
@@ -60,9 +63,10 @@ class Backups:
 
     async def offer(self) -> Backup:
         async with self._taking:
-            backup = await self._take(self._draft)
-            self._offers[backup.id] = _Offer(self._draft.open("rb"), trio.current_time())
-            self._draft.unlink()
+            with self._scratch() as draft:
+                backup = await self._take(draft)
+                self._offers[backup.id] = _Offer(draft.open("rb"), trio.current_time())
+                draft.unlink()
         return backup
 
     async def read(self, id: int, offset: int) -> bytes:
@@ -73,6 +77,14 @@ class Backups:
         if not (chunk := await run(os.pread, offer.file.fileno(), _CHUNK_BYTES, offset)):
             offer.read_at = float("-inf")
         return chunk
+
+    @contextlib.contextmanager
+    def _scratch(self) -> Iterator[Path]:
+        if isinstance(self._database, Path):  # Its disk has room for a database; /tmp may not.
+            yield self._database.with_name(f"{self._database.name}-backup")
+        else:
+            with tempfile.TemporaryDirectory(prefix="nvstore-backup-") as directory:
+                yield Path(directory, "backup")
 
     async def _take(self, path: Path) -> Backup:
         crew = self._crew

@@ -1,20 +1,39 @@
-"""What falls due with time: scheduled snapshots, deleted volumes and old round records."""
+"""What falls due with time: scheduled snapshots, and the end of volumes, tokens and records."""
 
+import logging
 import time
 
+from nvstore.protocol.tenants import RevokeToken
+from nvstore.protocol.volumes import DeleteVolume
 from nvstore_daemon.meta.db import volumes
 from nvstore_daemon.meta.db.leases import LEASES
+from nvstore_daemon.meta.db.tokens import TOKENS
 from nvstore_daemon.meta.db.transaction import Transaction
 from nvstore_daemon.meta.db.volumes import SNAPSHOTS, VOLUMES, Volume
-from nvstore_daemon.meta.ops import snapshots
+from nvstore_daemon.meta.ops import snapshots, tokens
 from nvstore_daemon.meta.ops import volumes as volume_ops
 
+log = logging.getLogger(__name__)
+
 ROUND_RECORD_NS = 7 * 86400 * 10**9
+
+_UNDELETE_EXPIRED_S = 3600.0
+_EXPIRED = (
+    "state = 'ready' AND expires_ns BETWEEN 1 AND ?"
+    " AND NOT EXISTS (SELECT 1 FROM leases WHERE volume = volumes.id)"
+)
+_VOID = "expires_ns BETWEEN 1 AND ? OR NOT EXISTS (SELECT 1 FROM volumes WHERE id = tokens.volume)"
 
 
 def step(tx: Transaction) -> bool:
     for volume in VOLUMES.select(tx.db, "state = 'deleted' AND purge_at_ns <= ?", tx.now_ns):
         volume_ops.purge(tx, volume)
+    for volume in VOLUMES.select(tx.db, _EXPIRED, tx.now_ns):
+        log.info("deleting volume '%s', which has expired", volume.name)
+        volume_ops.delete(tx, DeleteVolume(volume.name, _UNDELETE_EXPIRED_S))
+    for token in TOKENS.select(tx.db, _VOID, tx.now_ns):
+        log.info("token %016x has expired, or its volume is gone", token.id)
+        tokens.revoke(tx, RevokeToken(token.id))
     for volume in VOLUMES.select(tx.db, "state = 'ready' AND snapshot_every_ns > 0"):
         _follow_schedule(tx, volume)
     old = tx.db.all(

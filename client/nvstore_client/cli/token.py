@@ -1,0 +1,111 @@
+"""`nvstore token`: cluster files that open one volume and nothing else."""
+
+import dataclasses
+import os
+from typing import Annotated
+
+import typer
+
+from nvstore.base.errors import InvalidArgument
+from nvstore.base.text import quoted
+from nvstore.protocol.tenants import TokenInfo
+from nvstore_client.cli.connection import connect
+from nvstore_client.cli.options import (
+    Json,
+    duration_option,
+    name_argument,
+    number_option,
+    parsed_by,
+    path_option,
+)
+from nvstore_client.cli.output import format_time, print_json, print_table, report, say
+
+commands = typer.Typer(name="token", help="Give and take back access to one volume.")
+
+_MAX_ID = (1 << 32) - 2
+
+
+def _parse_gids(text: str) -> str:
+    words = text.replace(",", " ").split()
+    if not words or not all(w.isascii() and w.isdecimal() and len(w) <= 10 for w in words):
+        raise InvalidArgument(f"{quoted(text[:80])} is not a list of group ids; write 100,1000")
+    return " ".join(words)
+
+
+def _parse_id(text: str) -> int:
+    if not 0 < len(digits := text.strip().lower()) <= 16 or digits.strip("0123456789abcdef"):
+        raise InvalidArgument(f"{quoted(text[:80])} is not a token's id; see `nvstore token list`")
+    return int(digits, 16)
+
+
+@commands.command()
+def create(
+    volume: Annotated[str, name_argument("volume", "VOLUME")],
+    output: Annotated[str, path_option("FILE", "The new cluster file, of mode 0600.")],
+    read_only: Annotated[bool, typer.Option("--read-only")] = False,
+    subdir: Annotated[
+        str | None, path_option("PATH", "The directory that its holder sees as the top.")
+    ] = None,
+    uid: Annotated[
+        int | None, number_option("The server checks file modes as this user.", 0, _MAX_ID)
+    ] = None,
+    gids: Annotated[
+        str | None,
+        typer.Option(
+            metavar="N,N...", parser=parsed_by(_parse_gids), help="Its groups. Default: --uid."
+        ),
+    ] = None,
+    expires: Annotated[float, duration_option("Default: never.")] = 0,
+    as_json: Json = False,
+) -> None:
+    """Write a cluster file for one volume."""
+    if gids and uid is None:
+        raise typer.BadParameter("--gids needs --uid")
+    with connect() as cluster:
+        token = cluster.create_token(
+            volume,
+            output,
+            read_only=read_only,
+            subdir=subdir or "",
+            uid=uid,
+            gids=[int(word) for word in (gids or "").split()],
+            expires=expires,
+        )
+    report(_as_json(token), as_json, f"Wrote {output}, with token {token.id:016x} for {volume}.")
+
+
+@commands.command("list")
+def list_tokens(as_json: Json = False) -> None:
+    """List the tokens, without their secrets."""
+    with connect() as cluster:
+        tokens = cluster.tokens()
+    if as_json:
+        print_json(list(map(_as_json, tokens)))
+        return
+    print_table(
+        ("id", "volume", "access", "uid", "gids", "expires", "subdir"),
+        (
+            (
+                f"{token.id:016x}",
+                token.volume,
+                "read" if token.read_only else "write",
+                "" if token.uid is None else token.uid,
+                ",".join(map(str, token.gids)),
+                format_time(token.expires_ns) if token.expires_ns else "never",
+                os.fsdecode(token.subdir),
+            )
+            for token in tokens
+        ),
+    )
+
+
+@commands.command()
+def revoke(id: Annotated[int, typer.Argument(metavar="ID", parser=parsed_by(_parse_id))]) -> None:
+    """End a token, on open connections too."""
+    with connect() as cluster:
+        cluster.revoke_token(id)
+    say(f"Revoked token {id:016x}.")
+
+
+def _as_json(token: TokenInfo) -> dict[str, object]:
+    return dataclasses.asdict(token) | {"id": f"{token.id:016x}"}

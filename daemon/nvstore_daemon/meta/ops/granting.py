@@ -1,0 +1,43 @@
+"""Adding to a reply the grants that a token's holder needs in order to use it."""
+
+from dataclasses import replace
+
+from nvstore.base.checksum import BLOCK_BYTES, blocks_for
+from nvstore.extents.get import by_shard
+from nvstore.protocol import grants
+from nvstore.protocol.extents import Extent
+from nvstore.protocol.files import Facts, FileMap
+from nvstore.protocol.nodes import DeviceMap
+from nvstore_daemon.meta.db import modes
+from nvstore_daemon.meta.db.tokens import Token
+from nvstore_daemon.meta.db.transaction import Transaction
+
+# Each `+ 0` keeps SQLite on the index by extent, however many slices the file has.
+_USED = (
+    "SELECT extent_offset, length FROM slices"
+    " WHERE extent = ? AND volume + 0 = ? AND born <= ? AND died > ? AND inode + 0 = ?"
+)
+
+
+def with_grants(tx: Transaction, token: Token, reply: object) -> object:
+    if isinstance(reply, DeviceMap) and tx.caller and tx.caller.volume and not token.read_only:
+        return replace(reply, grant=grants.for_lease(token.signer, tx.caller.id, tx.now_ns))
+    if not isinstance(reply, Facts) or not reply.maps:
+        return reply
+    readable = {attr.inode for attr in reply.attrs if modes.allow_data(tx, attr, modes.READ)}
+    maps = tuple(_granted(tx, token, one) for one in reply.maps if one.inode in readable)
+    return replace(reply, maps=maps)
+
+
+def _granted(tx: Transaction, token: Token, file_map: FileMap) -> FileMap:
+    """A grant covers all that the file has in the extent, so that any window's serves for all."""
+
+    def granted(extent: Extent) -> Extent:
+        blocks = 0
+        for offset, length in tx.db.all(_USED, extent.id, *tx.view, file_map.inode):
+            for _, start, count in by_shard(extent, offset, length):
+                first_block, before = divmod(start, BLOCK_BYTES)
+                blocks |= grants.block_bits(first_block, blocks_for(before + count))
+        return replace(extent, grant=grants.for_extent(token.signer, extent.id, blocks, tx.now_ns))
+
+    return replace(file_map, extents=tuple(map(granted, file_map.extents)))

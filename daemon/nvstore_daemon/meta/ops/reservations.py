@@ -1,0 +1,56 @@
+"""Capacity that is kept for one volume, and that the others' commits must leave free."""
+
+import math
+
+from nvstore.base.errors import NoSpace, TryAgain
+from nvstore.base.units import format_size
+from nvstore_daemon.meta.db import backups, devices
+from nvstore_daemon.meta.db.database import value
+from nvstore_daemon.meta.db.events import Written
+from nvstore_daemon.meta.db.transaction import Transaction
+from nvstore_daemon.meta.db.volumes import NOT_DELETED, VOLUMES, Volume
+
+_FREEING = (
+    "SELECT EXISTS (SELECT 1 FROM released) OR EXISTS (SELECT 1 FROM devices WHERE state = 'up'"
+    " AND EXISTS (SELECT 1 FROM condemned WHERE device = devices.id AND backup < ?))"
+)
+
+
+def check_write(tx: Transaction, size_bytes: int) -> None:
+    if not value(
+        tx.db, f"SELECT 1 FROM volumes WHERE reserved_bytes > 0 AND {NOT_DELETED} LIMIT 1"
+    ):
+        return
+    volume = tx.volume
+    if volume.used_bytes + size_bytes <= volume.reserved_bytes:
+        return
+    spare_bytes, kept_bytes = _spare(tx, volume, size_bytes)
+    if spare_bytes >= 0 or not kept_bytes:
+        tx.announce(Written(math.ceil(size_bytes * volume.layout.overhead)))
+        return
+    # That estimate errs on the high side, and so is no ground for an error.
+    if tx.presence.unreported_bytes() or value(tx.db, _FREEING, backups.oldest(tx)):
+        raise TryAgain("the pool is close to what is reserved for other volumes")
+    raise NoSpace("the rest of the pool is reserved for other volumes; delete files or add devices")
+
+
+def check_reservation(tx: Transaction, volume: Volume, reserved_bytes: int) -> None:
+    spare_bytes, _ = _spare(tx, volume, 0)
+    most_bytes = volume.used_bytes + max(0, int(spare_bytes / volume.layout.overhead))
+    if reserved_bytes > max(most_bytes, volume.reserved_bytes):
+        raise NoSpace(
+            f"the pool can keep {format_size(most_bytes)} for volume '{volume.name}';"
+            " reserve less, delete files or add devices"
+        )
+
+
+def _spare(tx: Transaction, own: Volume, more_bytes: int) -> tuple[int, int]:
+    """Return the device bytes that nobody uses or has reserved, and those that others have."""
+    pool = [device for device in devices.load(tx) if device.is_in_pool]
+    others = VOLUMES.select(tx.db, f"id <> ? AND {NOT_DELETED}", own.id)
+    kept = sum(max(0, v.reserved_bytes - v.used_bytes) * v.layout.overhead for v in others)
+    # Devices report a second late, so what has been committed since then counts too.
+    used = sum(device.used_bytes for device in pool) + tx.presence.unreported_bytes()
+    used += math.ceil(more_bytes * own.layout.overhead)
+    capacity = sum(device.capacity_bytes for device in pool)
+    return math.floor(capacity - used - kept), math.ceil(kept)

@@ -1,0 +1,108 @@
+"""The tokens and the volumes' limits, which every request needs, and so are kept in memory."""
+
+from collections import deque
+from dataclasses import dataclass, replace
+
+import trio
+
+from nvstore.base import sealing
+from nvstore.base.errors import AccessDenied, InvalidArgument
+from nvstore.protocol.limits import HEARTBEAT_INTERVAL_S
+from nvstore.protocol.nodes import DeviceMap, Orders, SealedPass
+from nvstore.rpc.client import Endpoint
+from nvstore.rpc.gate import Pass
+from nvstore_daemon.meta.db.events import LimitsChanged, TokenChanged, Written
+from nvstore_daemon.meta.db.tokens import TOKENS, Token
+from nvstore_daemon.meta.db.transaction import Transaction
+from nvstore_daemon.meta.db.volumes import VOLUMES
+
+_BURST_S = 0.1
+_UNREPORTED_S = 2 * HEARTBEAT_INTERVAL_S
+_MAX_DRAW = 1 << 32
+
+Change = TokenChanged | LimitsChanged | Written
+
+
+@dataclass(slots=True)
+class _Rate:
+    per_s: int
+    paid_until: float = float("-inf")
+
+    def take(self, amount: int) -> float:
+        """Return how long to wait before using it."""
+        if not self.per_s or not amount:
+            return 0.0
+        now = trio.current_time()
+        self.paid_until = max(self.paid_until, now - _BURST_S) + amount / self.per_s
+        return max(0.0, self.paid_until - now)
+
+
+def load(tx: Transaction) -> list[Change]:
+    limited = VOLUMES.select(tx.db, "bytes_per_s > 0 OR operations_per_s > 0")
+    return [
+        *(TokenChanged(token.id, token) for token in TOKENS.select(tx.db, "TRUE")),
+        *(LimitsChanged(one.id, one.bytes_per_s, one.operations_per_s) for one in limited),
+    ]
+
+
+class Tenants:
+    def __init__(self, endpoint: Endpoint) -> None:
+        self.passes: dict[int, Pass] = {}
+        self.unreported_bytes = 0
+        self._endpoint = endpoint
+        self._tokens: dict[int, Token] = {}
+        self._version = endpoint.system.random_id()
+        self._sealed: tuple[object, tuple[SealedPass, ...]] = (None, ())
+        self._limits: dict[int, tuple[_Rate, _Rate]] = {}
+        self._written: deque[tuple[float, int]] = deque()
+
+    def note(self, change: Change) -> None:
+        match change:
+            case TokenChanged(id, token):
+                self._version = self._endpoint.system.random_id()
+                if token is None:
+                    del self._tokens[id], self.passes[id]
+                else:
+                    self._tokens[id] = token
+                    self.passes[id] = Pass(token.secret, token.signer, bool(token.read_only))
+            case LimitsChanged(volume, 0, 0):
+                self._limits.pop(volume, None)
+            case LimitsChanged(volume, bytes_per_s, operations_per_s):
+                self._limits[volume] = (_Rate(bytes_per_s), _Rate(operations_per_s))
+            case Written(device_bytes):
+                self._written.append((trio.current_time(), device_bytes))
+                self.unreported_bytes += device_bytes
+
+    def token(self, id: int) -> Token | None:
+        if id and id not in self._tokens:
+            raise AccessDenied("the token has expired or been revoked; ask for a new one")
+        return self._tokens.get(id)
+
+    def draw(self, volume: int, size_bytes: int, operations: int) -> float:
+        """Return how long to wait before using them."""
+        if (limits := self._limits.get(volume)) is None:
+            return 0.0
+        if not (0 <= size_bytes < _MAX_DRAW and 0 <= operations < _MAX_DRAW):
+            raise InvalidArgument("a draw on a volume's limits is negative or too large")
+        return max(limits[0].take(size_bytes), limits[1].take(operations))
+
+    def with_limits(self, volume: int, found: DeviceMap) -> DeviceMap:
+        if (limits := self._limits.get(volume)) is None:
+            return found
+        return replace(found, bytes_per_s=limits[0].per_s, operations_per_s=limits[1].per_s)
+
+    def forget_reported(self) -> None:
+        while self._written and self._written[0][0] < trio.current_time() - _UNREPORTED_S:
+            self.unreported_bytes -= self._written.popleft()[1]
+
+    def with_passes(self, orders: Orders, known_version: int) -> Orders:
+        if known_version == self._version:
+            return orders
+        keys, system = self._endpoint.credentials.current().keys, self._endpoint.system
+        if self._sealed[0] != (self._version, keys):
+            sealed = (
+                SealedPass(id, one.read_only, sealing.seal(keys, one.secret + one.signer, system))
+                for id, one in self.passes.items()
+            )
+            self._sealed = ((self._version, keys), tuple(sealed))
+        return replace(orders, passes=self._sealed[1], passes_version=self._version)

@@ -1,0 +1,68 @@
+"""Holding a token's requests to its grants, and each tenant to a share of the daemon."""
+
+import weakref
+from collections.abc import Sequence
+
+import trio
+
+from nvstore.base import sealing
+from nvstore.base.cluster_file import KEY_BYTES
+from nvstore.base.errors import AccessDenied, CopyMissing
+from nvstore.protocol import grants
+from nvstore.protocol.extents import BlockRange, Get, Put
+from nvstore.protocol.nodes import Orders
+from nvstore.rpc.client import Endpoint
+from nvstore.rpc.gate import Pass
+from nvstore.rpc.server import Call
+from nvstore_daemon.storage.store import Store
+
+_READS_AT_ONCE = 32
+
+
+class Tenants:
+    def __init__(self, endpoint: Endpoint) -> None:
+        self.passes: dict[int, Pass] = {}
+        self.version = 0
+        self._endpoint = endpoint
+        self._slots: weakref.WeakKeyDictionary[object, trio.Semaphore] = weakref.WeakKeyDictionary()
+
+    def learn(self, orders: Orders) -> None:
+        if orders.passes is None:
+            return
+        keys, passes = self._endpoint.credentials.current().keys, {}
+        for one in orders.passes:
+            secrets = sealing.unseal(keys, one.sealed)
+            passes[one.token] = Pass(secrets[:KEY_BYTES], secrets[KEY_BYTES:], one.read_only)
+        self.passes.clear()
+        self.passes.update(passes)
+        self.version = orders.passes_version
+
+    def slots(self, call: Call) -> trio.Semaphore:
+        """With few of its reads in a device's queue, a tenant keeps no other waiting for long."""
+        if (slots := self._slots.get(call.turn)) is None:
+            slots = self._slots[call.turn] = trio.Semaphore(_READS_AT_ONCE)
+        return slots
+
+    def check_put(self, call: Call, request: Put) -> None:
+        if call.peer.token:
+            if request.upkeep:
+                raise AccessDenied("a device's headroom is not for tokens")
+            now_ns = self._endpoint.system.now_ns()
+            grants.check_write(
+                self._signer(call), request.grant, request.key, request.extent, now_ns
+            )
+
+    def check_reads(self, call: Call, store: Store, ranges: Sequence[Get | BlockRange]) -> None:
+        if not call.peer.token:
+            return
+        signer, now_ns = self._signer(call), self._endpoint.system.now_ns()
+        for asked in ranges:
+            if (copy := store.describe(asked.key)) is None:  # It could be there by the read.
+                raise CopyMissing(f"{store.name} does not hold key {asked.key.hex()}")
+            blocks = grants.block_bits(asked.first_block, asked.block_count)
+            grants.check_read(signer, asked.grant, copy.extent, blocks, now_ns)
+
+    def _signer(self, call: Call) -> bytes:
+        if (held := self.passes.get(call.peer.token)) is None:
+            raise AccessDenied("the token has expired or been revoked; ask for a new one")
+        return held.signer

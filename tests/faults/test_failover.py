@@ -1,0 +1,143 @@
+"""Metadata servers on PostgreSQL, as real processes."""
+
+import json
+import os
+import signal
+import threading
+
+import pytest
+
+import nvstore
+from nvstore.base.cluster_file import ClusterFile
+from nvstore.base.config import ConfigFile, write_config
+from nvstore.base.units import MIB
+from tests import postgres
+from tests.command_line import CommandLine
+from tests.rig import eventually
+
+LEADING = "serving metadata"
+
+
+def terms(cluster, name):
+    return (cluster.directory / f"{name}.log").read_text().count(LEADING)
+
+
+def leader_and_standby(cluster):
+    return sorted(("meta1", "meta2"), key=lambda name: -terms(cluster, name))
+
+
+class Appender(threading.Thread):
+    """Appends numbered lines through a mount, each synced."""
+
+    def __init__(self, path):
+        super().__init__()
+        self.path, self.count, self.error, self._ending = path, 0, None, threading.Event()
+
+    def run(self):
+        try:
+            with self.path.open("ab", buffering=0) as file:
+                while not self._ending.wait(0.01):
+                    file.write(b"%d\n" % self.count)
+                    os.fsync(file.fileno())
+                    self.count += 1
+        except OSError as error:
+            self.error = error
+
+    def await_more(self):
+        count = self.count
+        eventually(lambda: self.error or self.count > count + 2)
+
+    def __enter__(self):
+        self.start()
+        self.await_more()
+        return self
+
+    def __exit__(self, *_):
+        self._ending.set()
+        self.join()
+        assert self.error is None
+        assert self.path.read_bytes().split() == [b"%d" % n for n in range(self.count)]
+
+
+def test_a_standby_takes_over_under_a_writing_mount_and_an_open_round(own_cluster):
+    cluster = own_cluster(nodes=2, database=postgres.shared().new_database(), meta_servers=2)
+    mount = cluster.mount(volume := cluster.new_volume())
+    leader, _ = leader_and_standby(cluster)
+    with Appender(mount / "log") as appender:
+        with nvstore.checkpoint(mount / "step-1", world_size=1) as checkpoint:
+            (checkpoint.dir / "before").write_bytes(b"before")
+            cluster.kill(leader)
+            appender.await_more()
+            (checkpoint.dir / "after").write_bytes(b"after")
+    assert volume.listdir("/step-1") == ["after", "before"]
+    assert CommandLine(cluster.path)("status")
+
+
+def test_a_leader_stopped_in_a_transaction_is_replaced_and_never_commits_it(own_cluster):
+    import psycopg
+
+    url = postgres.shared().new_database()
+    cluster = own_cluster(nodes=2, database=url, meta_servers=2)
+    mount = cluster.mount(cluster.new_volume())
+    leader, standby = leader_and_standby(cluster)
+    waiting = "SELECT 1 FROM pg_locks WHERE NOT granted AND relation = 'slices'::regclass"
+    with Appender(mount / "log") as appender, psycopg.connect(url) as blocker:
+        blocker.execute("LOCK nvstore.slices IN EXCLUSIVE MODE")
+        eventually(lambda: cluster.query(waiting))
+        os.kill(cluster.pid(leader), signal.SIGSTOP)
+        try:
+            blocker.rollback()
+            appender.await_more()
+            assert terms(cluster, standby) == 1
+            (mount / "new").write_bytes(b"after the takeover")
+        finally:
+            os.kill(cluster.pid(leader), signal.SIGCONT)
+        eventually(lambda: "standing by" in (cluster.directory / f"{leader}.log").read_text())
+        os.kill(cluster.pid(standby), signal.SIGTERM)
+        eventually(lambda: terms(cluster, leader) == 2)
+        appender.await_more()
+    assert (mount / "new").read_bytes() == b"after the takeover"
+
+
+def test_an_outage_of_postgresql_is_a_pause(own_cluster):
+    server = postgres.shared()
+    cluster = own_cluster(nodes=2, database=server.new_database())
+    with Appender(cluster.mount(cluster.new_volume()) / "log") as appender:
+        server.stop()
+        try:
+            assert "cannot reach its database" in CommandLine(cluster.path).fails("volume", "list")
+        finally:
+            server.start()
+        appender.await_more()
+
+
+def test_backups_carry_a_cluster_from_sqlite_to_postgresql_and_back(own_cluster):
+    cluster = own_cluster(nodes=2, database=None)
+    cli, volume, data = CommandLine(cluster.path), cluster.new_volume(), os.urandom(5 * MIB)
+    volume.write("/odd \udcff name", data)
+    cluster.admin.create_snapshot(volume.name, "kept")
+    config, backup = cluster.directory / "meta1.toml", cluster.directory / "backup"
+    listen = str(ClusterFile.load(cluster.path).meta[0])
+    url = postgres.shared().new_database()
+    for turn, database in enumerate((url, url, "meta.db")):
+        volume.write(f"/turn{turn}", b"x")
+        cli("meta", "backup", backup)
+        if ConfigFile(config, None).get("database", str) == url:
+            assert "stop it first" in cli.fails("meta", "restore", backup, "--yes")
+        os.kill(cluster.pid("meta1"), signal.SIGTERM)
+        eventually(lambda: "stopping" in (cluster.directory / "meta1.log").read_text()[-200:])
+        write_config(config, {"cluster": "cluster.toml", "listen": listen, "database": database})
+        cli("meta", "restore", backup, "--yes")
+        cluster.up()
+        cluster.admin.clear_alarm()
+    assert json.loads(cli("fsck", "--json"))["clean"]
+    assert volume.listdir("/") == ["odd \udcff name", "turn0", "turn1", "turn2"]
+    assert cluster.admin.volume(f"{volume.name}@kept").read("/odd \udcff name") == data
+
+
+@pytest.mark.parametrize("url", ["postgresql://u:hunter2@[broken/db", "mysql://u:hunter2@h/db"])
+def test_a_bad_url_is_refused_without_its_password(tmp_path, url):
+    cli = CommandLine(tmp_path / "cluster.toml")
+    refusal = cli.fails("local", "up", tmp_path, "--nodes", 1, "--size", "32M", "--database", url)
+    cli.start("local", "down", tmp_path).communicate()
+    assert "hunter2" not in refusal
