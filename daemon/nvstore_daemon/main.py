@@ -79,6 +79,10 @@ def _build_parser() -> argparse.ArgumentParser:
     command.add_argument("--config", type=Path, required=True, metavar="FILE", help="meta.toml")
     command.add_argument("--yes", action="store_true", help="set aside a database that is there")
     command.set_defaults(run=_run_restore)
+    summary = "Change the database's schema, though older releases then cannot use it."
+    command = commands.add_parser("migrate", help=summary, description=summary)
+    command.add_argument("--config", type=Path, required=True, metavar="FILE", help="meta.toml")
+    command.set_defaults(run=_run_migrate)
     summary = "Give a service's user the cluster file."
     command = commands.add_parser("grant", help=summary, description=summary)
     command.add_argument("user", metavar="USER")
@@ -199,6 +203,13 @@ def _run_restore(options: argparse.Namespace) -> None:
     print(f"Restored {printable(str(config.database))} from {printable(options.backup)}.")
     if aside:
         print(f"The database that was there is now {printable(aside)}.")
+
+
+def _run_migrate(options: argparse.Namespace) -> None:
+    from nvstore_daemon.meta.config import MetaConfig
+    from nvstore_daemon.meta.migrate import migrate
+
+    print(migrate(MetaConfig.load(options.config)))
 
 
 if __name__ == "__main__":

@@ -40,12 +40,18 @@ async def fetch_batch(devices: Devices, batch: Sequence[Wanted]) -> list[bytes |
     The copies are on one device, and their blocks together are no more than an extent.
     """
     ranges = tuple(
-        BlockRange(copy.key, offset // BLOCK_BYTES, blocks_for(offset % BLOCK_BYTES + length))
-        for _, copy, offset, length in batch
+        BlockRange(
+            copy.key,
+            offset // BLOCK_BYTES,
+            blocks_for(offset % BLOCK_BYTES + length),
+            extent.grant or devices.map.grant,
+        )
+        for extent, copy, offset, length in batch
     )
     blocks = memoryview(bytearray(sum(one.block_count for one in ranges) * BLOCK_BYTES))
     device = batch[0].copy.device
     try:
+        await devices.prepare(len(blocks), len(batch))
         request = GetMany(device, ranges, upkeep=devices.for_upkeep)
         reply = await devices.call(device, request, into=[blocks])
     except Error:

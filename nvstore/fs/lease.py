@@ -172,6 +172,7 @@ class Lease:
             if self._closed:
                 raise LeaseEnded("the connection to the cluster has been closed")
             if self._ended:
+                self._terms = replace(self._terms, replaces=self.granted.lease)
                 await self._acquire(self.io_timeout_s)
 
     async def _keep_renewing(self) -> None:

@@ -140,4 +140,4 @@ def _open_volume(name: str, cluster: AnyCluster) -> Volume:
         return cluster.volume(name)
     file = ClusterFile.load(cluster)
     link = _links.get(file) or _links.setdefault(file, Link(file, Settings()))
-    return Cluster(link).volume(name, file)
+    return Cluster(link, file).volume(name)

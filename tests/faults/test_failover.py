@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import threading
 
 import pytest
 
@@ -12,6 +11,7 @@ from nvstore.base.cluster_file import ClusterFile
 from nvstore.base.config import ConfigFile, write_config
 from nvstore.base.units import MIB
 from tests import postgres
+from tests.appender import Appender
 from tests.command_line import CommandLine
 from tests.rig import eventually
 
@@ -26,49 +26,16 @@ def leader_and_standby(cluster):
     return sorted(("meta1", "meta2"), key=lambda name: -terms(cluster, name))
 
 
-class Appender(threading.Thread):
-    """Appends numbered lines through a mount, each synced."""
-
-    def __init__(self, path):
-        super().__init__()
-        self.path, self.count, self.error, self._ending = path, 0, None, threading.Event()
-
-    def run(self):
-        try:
-            with self.path.open("ab", buffering=0) as file:
-                while not self._ending.wait(0.01):
-                    file.write(b"%d\n" % self.count)
-                    os.fsync(file.fileno())
-                    self.count += 1
-        except OSError as error:
-            self.error = error
-
-    def await_more(self):
-        count = self.count
-        eventually(lambda: self.error or self.count > count + 2)
-
-    def __enter__(self):
-        self.start()
-        self.await_more()
-        return self
-
-    def __exit__(self, *_):
-        self._ending.set()
-        self.join()
-        assert self.error is None
-        assert self.path.read_bytes().split() == [b"%d" % n for n in range(self.count)]
-
-
 def test_a_standby_takes_over_under_a_writing_mount_and_an_open_round(own_cluster):
     cluster = own_cluster(nodes=2, database=postgres.shared().new_database(), meta_servers=2)
     mount = cluster.mount(volume := cluster.new_volume())
     leader, _ = leader_and_standby(cluster)
-    with Appender(mount / "log") as appender:
-        with nvstore.checkpoint(mount / "step-1", world_size=1) as checkpoint:
-            (checkpoint.dir / "before").write_bytes(b"before")
-            cluster.kill(leader)
-            appender.await_more()
-            (checkpoint.dir / "after").write_bytes(b"after")
+    saving = nvstore.checkpoint(mount / "step-1", world_size=1)
+    with Appender(mount / "log") as appender, saving as checkpoint:
+        (checkpoint.dir / "before").write_bytes(b"before")
+        cluster.kill(leader)
+        appender.await_more()
+        (checkpoint.dir / "after").write_bytes(b"after")
     assert volume.listdir("/step-1") == ["after", "before"]
     assert CommandLine(cluster.path)("status")
 

@@ -29,6 +29,8 @@ _MODULES = {
     "volume": "volume",
     "snapshot": "snapshot",
     "block": "block",
+    "token": "token",
+    "usage": "usage",
     "local": "local",
     "cluster": "cluster",
     "node": "node",

@@ -82,7 +82,7 @@ class Clients:
         self._owing: dict[int, frozenset[Client]] = {}
         """For each volume. Replaced whole, because the database thread reads it."""
         self._now = trio.current_time()
-        self._all_reported_at = self._now
+        self._all_reported_at = self._inherited_until = self._now
 
     def add(self, lease: Lease, inherited_stamp: int = 0) -> None:
         """A lease inherited from an earlier server may be caching anything."""
@@ -92,6 +92,15 @@ class Clients:
             self._all_reported_at = now + _REPORT_AFTER_RESTART_S
         if inherited_stamp and lease.caches:
             self._reset(client, inherited_stamp)
+            self._inherited_until = client.cache_until
+
+    async def await_inherited_caches(self, volume: int) -> None:
+        """An earlier server may have committed a change, and died before recalling it."""
+        if trio.current_time() < self._inherited_until:
+            with trio.move_on_at(self._inherited_until):
+                for client in self._owing.get(volume, ()):
+                    while client.reset_stamp:
+                        await client.changed.wait()
 
     def remove(self, lease: LeaseId) -> None:
         if client := self.by_lease.pop(lease, None):

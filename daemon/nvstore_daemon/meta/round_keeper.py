@@ -80,6 +80,7 @@ class RoundKeeper:
                         del current.witnesses[lease]
         else:
             outcome = await self.committer.read(lambda tx: rounds.require(tx, *key).outcome())
+            await self._clients.await_inherited_caches(client.lease.volume)
         if (publishing := self._publishing.get(key)) is not None:
             await publishing.wait()  # No rank hears of it before every mount can see it.
         return outcome

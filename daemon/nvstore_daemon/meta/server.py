@@ -12,6 +12,7 @@ from nvstore.base import sealing
 from nvstore.base.address import Address
 from nvstore.base.errors import Error
 from nvstore.base.tasks import first_cause
+from nvstore.metrics import traffic
 from nvstore.protocol.checkpoints import Join, Outcome, Watch
 from nvstore.protocol.extents import LeaseId
 from nvstore.protocol.leases import Renew, Renewed, UpdateLease
@@ -148,6 +149,7 @@ class _MetaServer:
             kind: partial(self._perform, op) for kind, op in OPERATIONS.items()
         } | {
             **self._operating.handlers(),
+            **traffic.handlers(self._endpoint),
             Heartbeat: self._heartbeat,
             Renew: self._renew,
             Join: self._join,

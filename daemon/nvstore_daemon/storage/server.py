@@ -12,6 +12,7 @@ from nvstore.base.address import Address
 from nvstore.base.checksum import BLOCK_BYTES, CHECKSUM_BYTES
 from nvstore.base.errors import CopyMissing, Corrupt, DeviceFailed, Error, InvalidArgument
 from nvstore.base.text import printable
+from nvstore.metrics import traffic
 from nvstore.protocol.extents import (
     KEY_BYTES,
     BlockRange,
@@ -85,6 +86,7 @@ async def serve_disks(
                 Repack: rebuilder.repack,
                 Check: inspector.check,
                 ListCopies: inspector.list_copies,
+                **traffic.handlers(endpoint),
             }
             server = Server(endpoint, handlers, config.buffer_bytes, tenants.passes)
             nursery.start_soon(server.serve, listener)

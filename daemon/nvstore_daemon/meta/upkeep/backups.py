@@ -87,23 +87,22 @@ class Backups:
                 yield Path(directory, "backup")
 
     async def _take(self, path: Path) -> Backup:
-        crew = self._crew
+        crew, run = self._crew, self._crew.system.run_blocking  # Its directory may hang.
         until_ns = crew.system.now_ns() + int(crew.config.backup_hold_s * 1e9)
         id = await crew.committer.write(partial(backups.begin, held_until_ns=until_ns))
         try:
-            path.unlink(missing_ok=True)
-            path.touch(0o600)
+            await run(_make_empty, path)
             await self._observer.copy_to(path)
             await crew.committer.write(partial(backups.finish, backup=id))
-            await crew.system.run_blocking(backup_file.seal, path)
+            await run(backup_file.seal, path)
         except BaseException as error:
             with contextlib.suppress(OSError):
-                path.unlink()
+                await run(path.unlink)
             if not isinstance(error, OSError):
                 raise
             await crew.committer.write(partial(backups.forget, backup=id))
             raise error if isinstance(error, Error) else from_os_error(error, str(path)) from None
-        return Backup(id, path.stat().st_size, until_ns)
+        return Backup(id, (await run(path.stat)).st_size, until_ns)
 
     async def _turn(self) -> float:
         for id, offer in list(self._offers.items()):
@@ -135,6 +134,11 @@ class Backups:
         for at_s, path in taken[_KEPT_FILES - 1 :]:
             if now_s - at_s > config.backup_hold_s:
                 await run(path.unlink)
+
+
+def _make_empty(path: Path) -> None:
+    path.unlink(missing_ok=True)
+    path.touch(0o600)
 
 
 def _is_worth_keeping(tx: Transaction) -> bool:
