@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import TypeVar
 
 from nvstore.api.link import Link
+from nvstore.api.places import find_mounts
 from nvstore.base import backup_file
 from nvstore.base.config import sync_directory
-from nvstore.base.errors import Busy, DeviceFailed, InvalidArgument
+from nvstore.base.errors import AlreadyExists, Busy, Corrupt, DeviceFailed, InvalidArgument
 from nvstore.base.tasks import for_each
 from nvstore.base.text import printable
 from nvstore.fs.filesystem import FileSystem
@@ -45,6 +46,8 @@ class Findings:
     """Where the metadata contradicts itself."""
     losses: tuple[Loss, ...] = ()
     more_losses: bool = False
+    alarm: bool = False
+    """The database may have gone back in time, and what it does not know was not checked."""
 
     @property
     def clean(self) -> bool:
@@ -105,10 +108,9 @@ class Operating:
         return self._conclude(findings)
 
     def backup(self, path: str | os.PathLike[str]) -> Backup:
-        """Write a consistent copy of the metadata. Only a whole one replaces a file at `path`."""
+        """Write a consistent copy of the metadata. Once whole, it replaces a backup at `path`."""
         path = Path(os.path.realpath(path))
-        if not path.parent.is_dir() or (path.exists() and not path.is_file()):
-            raise InvalidArgument(f"{printable(path)} is not a file in a directory that exists")
+        _require_place_for_backup(path)
         descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=".nvstore-backup-")
         try:
             with open(descriptor, "wb") as file:
@@ -166,9 +168,26 @@ class Operating:
     def _conclude(self, findings: Findings) -> Findings:
         found = self._wait(requests.FindLosses())
         findings.losses, findings.more_losses = found.losses, found.more
-        findings.degraded_extents = self._wait(GetStatus()).degraded_extents
+        status = self._wait(GetStatus())
+        findings.degraded_extents, findings.alarm = status.degraded_extents, status.alarm
         return findings
 
     def _wait(self, request: Request[R]) -> R:
         """These take as long as the cluster is large, so only silence is an outage."""
         return self._link.run("", lambda filesystem: filesystem.lease.wait(request))
+
+
+def _require_place_for_backup(path: Path) -> None:
+    name = printable(path)
+    if not path.parent.is_dir() or (path.exists() and not path.is_file()):
+        raise InvalidArgument(f"{name} is not a file in a directory that exists")
+    device = path.parent.stat().st_dev
+    if f"{os.major(device)}:{os.minor(device)}" in {mount.device for mount in find_mounts()}:
+        raise InvalidArgument(
+            f"{name} is in an nvstore mount, and would be lost with its database; use another disk"
+        )
+    if path.exists() and path.stat().st_size:
+        try:
+            backup_file.verify(path)
+        except Corrupt:  # It could be the database itself, or a device.
+            raise AlreadyExists(f"{name} exists, and is not a backup; give another name") from None

@@ -74,7 +74,7 @@ def test_a_dead_drive_a_whole_host_and_the_database_are_replaced(own_cluster):
     assert "restored from a backup" in cli("status")
     assert volume.read("/file") == data
     assert "--yes" in cli.fails("meta", "clear-alarm")
-    cli("fsck")
+    assert "deletion alarm is on" in cli("fsck")
     cli("meta", "clear-alarm", "--yes")
     for node in ("node1", "node2"):
         cli("device", "remove", ids[node])
@@ -94,3 +94,19 @@ def test_lost_bytes_are_named_safely(own_cluster):
     assert "--yes" in cli.fails("node", "remove", "node1", "--lost")
     assert "bytes 0-1048575" in cli("node", "remove", "node1", "--lost", "--yes")
     assert "no device 'abc'" in cli.fails("device", "drain", "abc")
+
+
+def test_a_backup_replaces_only_a_backup_and_never_goes_into_a_mount(
+    cluster, mount_volume, tmp_path
+):
+    (precious := tmp_path / "meta.db").write_bytes(b"not a backup")
+    with pytest.raises(FileExistsError, match="is not a backup"):
+        cluster.admin.backup(precious)
+    assert precious.read_bytes() == b"not a backup"
+    with pytest.raises(OSError, match="would be lost with its database"):
+        cluster.admin.backup(mount_volume() / "backup")
+    (path := tmp_path / "backup").touch()
+    try:
+        assert cluster.admin.backup(path).id < cluster.admin.backup(path).id
+    finally:
+        cluster.admin.release_backups()
