@@ -3,10 +3,12 @@ import trio
 
 from nvstore.base.errors import AlreadyExists, Busy, Corrupt
 from nvstore.base.units import MIB
-from nvstore.protocol.operating import ClearAlarm, ReadBackup, ReleaseBackups, TakeBackup
+from nvstore.protocol.operating import ClearAlarm, Drain, ReadBackup, ReleaseBackups, TakeBackup
+from nvstore.protocol.upkeep import Check
 from nvstore_daemon.meta.config import MetaConfig, UpkeepConfig
 from nvstore_daemon.meta.restore import restore
 from tests.healing.rig import fill
+from tests.simulation.network import Fault
 from tests.simulation.runner import simulated
 
 
@@ -125,3 +127,51 @@ async def test_a_restore_that_is_refused_changes_nothing(sim):
     await sim.start("meta")
     assert await client.files() == files
     assert not list(sim.database.parent.glob("*restoring*"))
+
+
+async def _lose_the_device_that_a_backup_names(sim):
+    """Only node2 has the file then, under a key that the restored database does not know."""
+    files = await fill(sim, await sim.client(), 1)
+    backup = await back_up(sim)
+    await sim.add_node("node2")
+    device = (await sim.devices())["node1"].id
+    await sim.operate(Drain((device,)))
+    await sim.until(lambda: not sim.count(f"copies WHERE device = {device}"))
+    await sim.add_node("node3")
+    await trio.sleep(3)
+    await sim.kill("node1", "node2")
+    await come_back_from(sim, backup)
+    await trio.sleep(8)
+    return files
+
+
+@simulated(nodes=1, layout="1")
+async def test_a_device_that_comes_up_while_the_alarm_is_being_cleared_is_searched_too(sim):
+    files = await _lose_the_device_that_a_backup_names(sim)
+    checks = sim.network.record(Check)
+    sim.network.meddlers.append(lambda message: 1.0 if message.request is Check else None)
+    await sim.add_node("node4")
+    await sim.until(lambda: checks)
+    await sim.add_node("node5")  # After repair's own search, the command has to make another.
+    cleared = sim.background(sim.operate, ClearAlarm())
+    await sim.until(lambda: any(check.server == "node5" for check in checks))
+    await sim.start("node2")
+    await cleared.get()
+    await trio.sleep(10)
+    assert await (await sim.client(io_timeout_s=5)).files() == files
+
+
+@simulated(nodes=1, layout="1")
+async def test_a_device_that_left_before_it_was_searched_sounds_the_alarm_again(sim):
+    files = await _lose_the_device_that_a_backup_names(sim)
+    sim.network.meddlers.append(lambda message: Fault.DROP if message.server == "node2" else None)
+    await sim.start("node2")
+    await trio.sleep(3)
+    await sim.kill("node2")
+    sim.network.meddlers.clear()
+    await trio.sleep(6)
+    await sim.operate(ClearAlarm())
+    await sim.start("node2")
+    await trio.sleep(10)
+    assert await (await sim.client(io_timeout_s=5)).files() == files
+    await sim.operate(ClearAlarm())

@@ -108,3 +108,35 @@ async def test_removing_a_lost_device_names_the_files_and_its_return_brings_them
     )
     await sim.kill(node)
     assert await client.read("outer/inner/deep") == b"new" * 1000 + data[2000:]
+
+
+@simulated(nodes=2, layout="1", disk_mib=128)
+async def test_nothing_moves_to_a_drive_that_takes_writes_and_cannot_read_them(sim):
+    files = await fill(sim, client := await sim.client(), 60, MIB)
+    await sim.add_node("node3")
+    sim.disks["node3"].failing.add("read")
+    rebuilds = sim.network.record(Rebuild)
+    await trio.sleep(40)
+    assert await client.files() == files
+    assert 0 < len(rebuilds) <= 8
+
+
+@simulated(nodes=2)
+async def test_status_says_when_a_removed_device_cannot_be_emptied(sim):
+    await fill(sim, await sim.client(), 2)
+    await sim.operate(Retire((), "node1"))
+    await trio.sleep(3)
+    (problem, _) = (await sim.status()).problems
+    assert "on node1 was removed, and still holds copies; repair needs another node" in problem
+
+
+@simulated
+async def test_no_rows_stay_for_what_a_removed_device_never_deleted(sim):
+    await fill(sim, await sim.client())
+    await sim.kill("node1")
+    await trio.sleep(6)
+    await sim.operate(Retire((), "node1"))
+    await sim.await_health()
+    await sim.until(lambda: not sim.count("condemned"), 60)
+    await sim.start("node1")
+    await sim.await_collection()

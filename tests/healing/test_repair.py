@@ -8,6 +8,7 @@ from nvstore.protocol.layout import Layout
 from nvstore.protocol.operating import SetMaintenance
 from nvstore.protocol.upkeep import Rebuild
 from tests.healing.rig import body_of, fill
+from tests.simulation.network import Fault
 from tests.simulation.runner import simulated
 
 
@@ -193,3 +194,27 @@ async def test_repair_keeps_to_its_rate_only_while_clients_are_at_work(sim):
         await trio.sleep(0.2)
     assert len(rebuilds) < 2 * 4 * 6  # Each counts as 256 KiB, and goes to one of two devices.
     await sim.await_health(7)
+
+
+@simulated(nodes=4, repair_after_s=5)
+async def test_repair_goes_around_a_target_whose_heartbeats_hide_that_it_is_of_no_use(sim):
+    await fill(sim, await sim.client(), 30, 100)
+    sim.network.meddlers.append(
+        lambda message: (
+            Fault.DROP if (message.request, message.server) == (Rebuild, "node4") else None
+        )
+    )
+    await sim.kill("node1")
+    await trio.sleep(10)
+    await sim.await_health()
+
+
+@simulated(nodes=4)
+async def test_copies_that_a_relabelled_node_leaves_in_one_rack_spread_without_a_scrub(sim):
+    files = await fill(sim, client := await sim.client(), 30, 100)
+    await trio.sleep(2)
+    sim.racks = dict(zip(sim.nodes, "aabb", strict=True))
+    await sim.restart(*sim.nodes)
+    await trio.sleep(10)
+    await sim.kill("node1", "node2")
+    assert await client.files() == files

@@ -22,8 +22,8 @@ from nvstore_daemon.meta.config import MetaConfig
 from nvstore_daemon.meta.db import backups
 from nvstore_daemon.meta.db.extents import Stored
 from nvstore_daemon.meta.observer import Observer
-from nvstore_daemon.meta.ops import alarm, cluster, consistency, losses, status
-from nvstore_daemon.meta.upkeep import scrub
+from nvstore_daemon.meta.ops import cluster, consistency, losses, status
+from nvstore_daemon.meta.upkeep import forgetting, scrub
 from nvstore_daemon.meta.upkeep.adoption import Adopter
 from nvstore_daemon.meta.upkeep.backups import Backups
 from nvstore_daemon.meta.upkeep.compaction import Compactor
@@ -65,6 +65,7 @@ class Operating:
         async with trio.open_nursery() as nursery:
             for part in (self._repairer, rebalancer, *tidying):
                 nursery.start_soon(part.run)
+            nursery.start_soon(forgetting.run, self.crew)
 
     def handlers(self) -> dict[type[Request[Any]], Handler]:
         return {
@@ -177,8 +178,7 @@ class Operating:
         return Done()
 
     async def _clear_alarm(self, call: Call, request: requests.ClearAlarm) -> Done:
-        await self._adopter.catch_up()
-        await self._committer.write(alarm.clear)
+        await self._adopter.clear_alarm()
         return Done()
 
     async def _last_copies(self, ids: Sequence[DeviceId]) -> list[Stored]:

@@ -1,7 +1,7 @@
 """Repair, draining and rebalancing are one act: a new copy is made, and takes another's place."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from nvstore.base.checksum import BLOCK_BYTES
@@ -71,8 +71,8 @@ class Pool:
         copies = [copy for copy in stored.extent.copies if copy.device in self.by_id]
         return len(copies) < stored.width or bool(self._crowded(copies, stored.width))
 
-    def plan(self, stored: Stored) -> Move | None:
-        """Return the next step towards health, if one can be taken."""
+    def plan(self, stored: Stored, avoided: Container[DeviceId] = ()) -> Move | None:
+        """Return the next step towards health, if any. It goes to `avoided` only if it must."""
         extent = stored.extent
         if not self.is_reachable(extent):
             return None
@@ -82,8 +82,9 @@ class Pool:
             )
             candidates = self.destinations(stored, replaced, only_crowded)
             elsewhere = [d for d in candidates if not replaced or d.id != replaced.device]
+            preferred = [device for device in elsewhere if device.id not in avoided]
             turn, others = int.from_bytes(extent.id) % (1 << 32), self._others(extent, replaced)
-            if chosen := placement.choose(elsewhere or candidates, 1, turn, others):
+            if chosen := placement.choose(preferred or elsewhere or candidates, 1, turn, others):
                 return Move(extent, shard, replaced, chosen[0])
         return None
 

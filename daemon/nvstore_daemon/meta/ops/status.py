@@ -43,6 +43,12 @@ def get_status(tx: Transaction, repair: RepairState) -> Status:
     degraded, unavailable, repair_bytes = map(int, tx.db.all(_ENDANGERED)[0])
     repair_s = repair_bytes / repair.bytes_per_s
     problems = list(_absences(tx, nodes, listed, repair.grace_s))
+    problems += [
+        f"device {format_device_id(device.id)} on {device.node} was removed, and still holds"
+        f" copies; {repair.obstacle or 'leave it running until they have moved'}"
+        for device in known
+        if device.mode == DeviceMode.REMOVED and device.is_up and _holds_copies(tx, device)
+    ]
     if cause:
         remedy = "nothing is deleted from any device until `nvstore meta clear-alarm`"
         problems.insert(0, f"{cause}; {remedy}")

@@ -4,12 +4,14 @@ A device knows the extent and the shard of each of its copies. So where the data
 that is gone, one that it does not name can take its place.
 """
 
+from collections.abc import Collection
 from functools import partial
 
 import trio
 
 from nvstore.base.errors import Error, TryAgain
 from nvstore.protocol.extents import Copy, DeviceId
+from nvstore.protocol.nodes import DeviceState
 from nvstore.protocol.upkeep import Check, Held, ListCopies
 from nvstore_daemon.meta.db import extents
 from nvstore_daemon.meta.db.database import all_in
@@ -45,6 +47,13 @@ class Adopter:
                 raise TryAgain(f"the devices have not all been searched yet: {error}") from None
             self._searched = up
 
+    async def clear_alarm(self) -> None:
+        """A device that came up during the search would delete copies that nobody has looked at."""
+        while True:
+            await self.catch_up()
+            if await self._crew.committer.write(partial(_clear, searched=self._searched or ())):
+                return
+
     async def _find_missing(self, device: DeviceId) -> None:
         after = (await scrub.step(self._crew, device, b"", read=False)).after
         while after:
@@ -59,6 +68,19 @@ class Adopter:
                     check = Check(device, (scrub.expected(stored.extent, new),), read=True)
                     if not (await crew.daemons.call(device, check)).damage:
                         await crew.committer.write(partial(_adopt, pool, stored, replaced, new))
+
+
+def _clear(tx: Transaction, searched: Collection[DeviceId]) -> bool:
+    if not alarm.is_on(tx):
+        return True
+    rows = tx.db.all("SELECT id, state FROM devices WHERE state <> 'failed'")
+    unsearched = {id: state for id, state in rows if id not in searched}
+    if DeviceState.UP in unsearched.values():
+        return False
+    # Whatever they have reported since the alarm, their return has to sound it again.
+    tx.db.run_many("UPDATE devices SET witness = 0 WHERE id = ?", [(id,) for id in unsearched])
+    alarm.clear(tx)
+    return True
 
 
 def _strays(device: DeviceId, page: tuple[Held, ...], tx: Transaction) -> list[tuple[Stored, Copy]]:

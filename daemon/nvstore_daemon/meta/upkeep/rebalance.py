@@ -1,11 +1,10 @@
 """Evening out how full the devices are, so that a new one takes its share."""
 
-import contextlib
 from functools import partial
 
 import trio
 
-from nvstore.base.errors import Error
+from nvstore.base.errors import Error, Misplaced
 from nvstore.base.tasks import for_each
 from nvstore.protocol.extents import Copy, DeviceId
 from nvstore.protocol.limits import EXTENT_BYTES
@@ -21,6 +20,7 @@ from nvstore_daemon.meta.upkeep.repair import Repairer
 _REST_S = 3.0
 """Long enough for heartbeats to show what the last batch did."""
 _FRUITLESS_S = 600.0
+_AFTER_FAILURE_S = 60.0
 _START_SHARE = 0.1
 """Moving starts when two devices differ by this much of the mean, and goes on to half of it."""
 _LEAST_GAP_BYTES = 2 * EXTENT_BYTES
@@ -38,6 +38,9 @@ class _Fill:
         self._live_bytes = live_bytes
         mean = sum(live_bytes.values()) / sum(device.capacity_bytes for device in devices)
         self._gap = share * mean
+
+    def covers(self, device: Device) -> bool:
+        return device.id in self._live_bytes
 
     def of(self, device: Device, more_bytes: int = 0) -> float:
         return (self._live_bytes[device.id] + more_bytes) / device.capacity_bytes
@@ -61,13 +64,14 @@ class Rebalancer:
         self._after: dict[DeviceId, bytes] = {}
         self._fruitless: dict[DeviceId, tuple[float, object]] = {}
         """Until when, with the pool as it is, a device has nothing that can move."""
+        self._failed_until: dict[DeviceId, float] = {}
 
     async def run(self) -> None:
         await keep_doing(self._turn)
 
     async def _turn(self) -> float:
         pool = await self._crew.pool()
-        devices = [device for device in pool.writable if device.capacity_bytes]
+        devices = [device for device in pool.writable if self._is_usable(device)]
         fill = await self._measure(devices) if len(devices) > 1 and self._repairer.is_idle else None
         if fill is None or not fill.is_uneven(max(devices, key=fill.of), min(devices, key=fill.of)):
             self._uneven_turns = 0
@@ -127,15 +131,24 @@ class Rebalancer:
             await breathe(started)
 
     async def _move(self, move: Move) -> None:
-        if self._repairer.is_idle:
-            with contextlib.suppress(Error):
+        if self._repairer.is_idle and self._is_usable(move.target):
+            try:
                 await self._crew.move(move)
+            except Misplaced:
+                pass
+            except Error:
+                self._failed_until[move.target.id] = trio.current_time() + _AFTER_FAILURE_S
+
+    def _is_usable(self, device: Device) -> bool:
+        failed = self._failed_until.get(device.id, 0) > trio.current_time()
+        return bool(device.capacity_bytes) and not failed
 
 
 def _choose(pool: Pool, fill: _Fill, stored: Stored, copy: Copy) -> Move | None:
     if any(pool.gaps(stored)) or not all(map(pool.is_up, stored.extent.copies)):
         return None
-    target = min(pool.destinations(stored, copy, spread=True), key=fill.of, default=None)
+    targets = filter(fill.covers, pool.destinations(stored, copy, spread=True))
+    target = min(targets, key=fill.of, default=None)
     if target is None or not fill.is_uneven(pool.by_id[copy.device], target):
         return None
     return Move(stored.extent, copy.shard, copy, target)

@@ -33,6 +33,7 @@ _MOVES_PER_DEVICE = 2
 _MOST_MOVES = 128
 _FIRST_RETRY_S = 2.0
 _LONGEST_RETRY_S = 3600.0
+_AVOIDED_S = 60.0
 _MARKED = (
     "SELECT DISTINCT extent FROM copies WHERE damaged = 1 AND extent > ? ORDER BY extent LIMIT ?",
     "SELECT id FROM extents WHERE short = 1 AND id > ? ORDER BY id LIMIT ?",
@@ -46,6 +47,10 @@ class Repairer:
         self._adopter = adopter
         self._retries: dict[ExtentId, tuple[float, float]] = {}
         """When to try a failed extent again, and how long it last waited."""
+        self._failed_targets: dict[DeviceId, float] = {}
+        """Until when each is avoided. Its heartbeats may well say that nothing is wrong."""
+        self._places: dict[DeviceId, tuple[str, str]] = {}
+        """The node and rack of each device, at the last survey."""
         self._signature: object = None
         self._obstacle = self._failure = ""
         self._bytes_per_s = 0.0
@@ -94,7 +99,7 @@ class Repairer:
         margins: dict[ExtentId, int] = {}
         stuck, now = "", trio.current_time()
         async for page in self._suspects(pool):
-            if outdated := [one.extent.id for one in page if one.short and not pool.is_short(one)]:
+            if outdated := [one.extent.id for one in page if one.short != pool.is_short(one)]:
                 await self._crew.committer.write(partial(_review, pool=pool, ids=outdated))
             for one in page:
                 if not any(pool.gaps(one)):
@@ -112,8 +117,10 @@ class Repairer:
         return _most_endangered(margins), stuck
 
     async def _suspects(self, pool: Pool) -> AsyncIterator[list[Stored]]:
+        places = {id: (device.node, device.rack) for id, device in pool.by_id.items()}
+        moved = [id for id, place in places.items() if self._places.get(id, place) != place]
         sources = [partial(_marked, query) for query in _MARKED]
-        for source in sources + [partial(_on_device, device) for device in pool.to_empty]:
+        for source in sources + [partial(_on_device, id) for id in pool.to_empty + moved]:
             after: bytes | None = b""
             while after is not None:
                 started = trio.current_time()
@@ -121,6 +128,7 @@ class Repairer:
                 if page:
                     yield page
                     await breathe(started)
+        self._places = places
 
     async def _work(self, queue: list[ExtentId], surveyed: Pool, longest_s: float) -> None:
         started, moved_bytes, outdated = trio.current_time(), 0, False
@@ -133,12 +141,17 @@ class Repairer:
             late = trio.current_time() - started > longest_s
             outdated = late or (pool is not surveyed and pool.signature != self._signature)
             found = await self._crew.committer.read(lambda tx: extents.load_stored(tx.db, [id]))
-            if not found or not (move := pool.plan(found[0])):
+            now = trio.current_time()
+            avoided = {device for device, until in self._failed_targets.items() if until > now}
+            if not found or not (move := pool.plan(found[0], avoided)):
                 return
             try:
                 await self._crew.move(move)
             except Error as error:
-                self._put_off(id, error)
+                retry_at = self._put_off(id, error)
+                # With too few good copies, the fault is more likely theirs than the target's.
+                if not isinstance(error, Misplaced) and pool.margin(found[0]) >= 0:
+                    self._failed_targets[move.target.id] = retry_at + _AVOIDED_S
                 return
             self._retries.pop(id, None)
             moved_bytes += move.extent.shard_bytes
@@ -148,7 +161,7 @@ class Repairer:
         await for_each(repair, queue, min(_MOVES_PER_DEVICE * len(surveyed.writable), _MOST_MOVES))
         log.info("repair made %d bytes of copies, with %d extents in need", moved_bytes, len(queue))
 
-    def _put_off(self, id: ExtentId, error: Error) -> None:
+    def _put_off(self, id: ExtentId, error: Error) -> float:
         if not isinstance(error, Misplaced) and str(error) != self._failure:
             log.warning("cannot repair extent %s: %s", id.hex(), error)
         self._failure = str(error)
@@ -156,6 +169,7 @@ class Repairer:
             del self._retries[next(iter(self._retries))]
         wait_s = min(2 * self._retries.get(id, (0, _FIRST_RETRY_S / 2))[1], _LONGEST_RETRY_S)
         self._retries[id] = (trio.current_time() + wait_s, wait_s)
+        return self._retries[id][0]
 
 
 def _most_endangered(margins: dict[ExtentId, int]) -> list[ExtentId]:
