@@ -2,14 +2,15 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 from nvstore.base.checksum import BLOCK_BYTES
 from nvstore.protocol.extents import DeviceId, Extent, ExtentId, Key
 from nvstore.protocol.limits import ROOT_INODE
 from nvstore.protocol.operating import Loss, Losses
 from nvstore_daemon.meta.db import extents
-from nvstore_daemon.meta.db.database import all_in, marks, value
+from nvstore_daemon.meta.db.database import all_in, marks
 from nvstore_daemon.meta.db.extents import Stored
 from nvstore_daemon.meta.db.schema import LIVE
 from nvstore_daemon.meta.db.transaction import VISIBLE, Transaction
@@ -22,6 +23,20 @@ _MAX_PATH_BYTES = 4 << 20
 
 Ranges = list[tuple[int, int, bool]]
 """The start and end of each, and whether it may return."""
+
+
+@dataclass(frozen=True, slots=True)
+class _Part:
+    """The unreadable bytes of one slice."""
+
+    inode: int
+    born: int
+    died: int
+    in_file: tuple[int, int, bool]
+
+    def is_in(self, generation: int) -> bool:
+        """Generation 0 is the live volume."""
+        return self.born <= generation < self.died if generation else self.died == LIVE
 
 
 def unreadable(tx: Transaction, without: Sequence[DeviceId] = ()) -> list[Stored]:
@@ -74,34 +89,38 @@ def lost_ranges(
 def name_files(tx: Transaction, lost: Mapping[ExtentId, Ranges]) -> Losses:
     """Files that no name leads to are left out: they are about to be freed."""
     query = "SELECT volume, inode, born, died, start, length, extent, extent_offset FROM slices"
-    files: dict[tuple[int, int], dict[int, Ranges]] = defaultdict(lambda: defaultdict(list))
+    volumes: dict[int, list[_Part]] = defaultdict(list)
     for row in all_in(tx.db, f"{query} WHERE extent IN", [id for id in lost if lost[id]]):
         volume, inode, born, died, start, length, extent, offset = row
         for first, stop, may_return in lost[extent]:
             if (first := max(first, offset)) < (stop := min(stop, offset + length)):
-                part = (start + first - offset, start + stop - offset, may_return)
-                files[volume, _first_to_see(tx, volume, born, died)][inode].append(part)
+                in_file = (start + first - offset, start + stop - offset, may_return)
+                volumes[volume].append(_Part(inode, born, died, in_file))
     losses, room_bytes = list[Loss](), _MAX_PATH_BYTES
-    for (volume_id, generation), by_inode in sorted(files.items()):
-        volume = VOLUMES.find(tx.db, "id = ? AND state <> 'purging'", volume_id)
-        snapshot = SNAPSHOTS.find(tx.db, "volume = ? AND generation = ?", volume_id, generation)
-        if volume is None or (generation and snapshot is None):
-            continue
-        tx.enter(volume, generation)
-        for path, inode in sorted(_paths(tx, list(by_inode))):
-            for part in _joined(by_inode[inode]):
-                if (room_bytes := room_bytes - len(path) - 160) < 0:
-                    return Losses(tuple(losses), more=True)
-                losses.append(Loss(volume.name, snapshot.name if snapshot else "", path, *part))
+    for volume, parts in sorted(volumes.items()):
+        for loss in _name_parts(tx, volume, parts):
+            if (room_bytes := room_bytes - len(loss.path) - 160) < 0:
+                return Losses(tuple(losses), more=True)
+            losses.append(loss)
     return Losses(tuple(losses), more=len(lost) >= MAX_EXTENTS)
 
 
-def _first_to_see(tx: Transaction, volume: int, born: int, died: int) -> int:
-    """Return 0 for the live volume, a snapshot's generation, or -1 if nothing sees the row."""
-    if died == LIVE:
-        return 0
-    query = "SELECT min(generation) FROM snapshots WHERE volume = ? AND generation BETWEEN ? AND ?"
-    return value(tx.db, query, volume, born, died - 1) or -1
+def _name_parts(tx: Transaction, volume_id: int, parts: list[_Part]) -> Iterator[Loss]:
+    """Each is named once: in the live volume, or else the oldest snapshot with a path to it."""
+    if (volume := VOLUMES.find(tx.db, "id = ? AND state <> 'purging'", volume_id)) is None:
+        return
+    snapshots = SNAPSHOTS.select(tx.db, "volume = ? ORDER BY generation", volume_id)
+    for generation, name in [(0, ""), *((one.generation, one.name) for one in snapshots)]:
+        by_inode: dict[int, Ranges] = defaultdict(list)
+        for part in parts:
+            if part.is_in(generation):
+                by_inode[part.inode].append(part.in_file)
+        tx.enter(volume, generation)
+        paths = sorted(_paths(tx, list(by_inode)))
+        for path, inode in paths:
+            yield from (Loss(volume.name, name, path, *one) for one in _joined(by_inode[inode]))
+        named = {inode for _, inode in paths}
+        parts = [part for part in parts if not (part.inode in named and part.is_in(generation))]
 
 
 def _paths(tx: Transaction, wanted: list[int]) -> list[tuple[bytes, int]]:

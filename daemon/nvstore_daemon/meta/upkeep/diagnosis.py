@@ -1,6 +1,5 @@
 """Working out exactly which bytes of which files are behind extents that cannot be read."""
 
-import contextlib
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
@@ -8,7 +7,7 @@ from functools import partial
 from nvstore.base.errors import Error
 from nvstore.base.text import quoted
 from nvstore.protocol.extents import DeviceId, Key
-from nvstore.protocol.nodes import DeviceMode
+from nvstore.protocol.nodes import Device, DeviceMode
 from nvstore.protocol.operating import Losses
 from nvstore.protocol.upkeep import Check, Expected
 from nvstore_daemon.meta.db.extents import Stored
@@ -45,25 +44,26 @@ class Diagnosis:
         for one in found:
             for copy in one.extent.copies:
                 device = known.get(copy.device)
-                removed = without and device and device.mode == DeviceMode.REMOVED
-                if device is None or device.is_gone or device.id in without or removed:
+                if device is None or _is_given_up(device, without):
                     bad[copy.key] = frozenset()
                 elif copy.key in one.damaged and device.is_up:
                     suspects[device.id].append(scrub.expected(one.extent, copy))
-                elif copy.key in one.damaged:
-                    bad[copy.key] = frozenset()
                 elif not device.is_up or (without and device.mode == DeviceMode.MAINTENANCE):
                     away.add(copy.key)
         for id, copies in suspects.items():
             for start in range(0, len(copies), _CHECKED_AT_ONCE):
-                bad |= await self._bad_blocks(id, tuple(copies[start : start + _CHECKED_AT_ONCE]))
+                asked = tuple(copies[start : start + _CHECKED_AT_ONCE])
+                try:
+                    reply = await self._crew.daemons.call(id, Check(id, asked, read=True))
+                except Error:
+                    away.update(copy.key for copy in copies[start:])
+                    break
+                bad |= {damage.key: frozenset(damage.blocks) for damage in reply.damage}
         lost = {one.extent.id: losses.lost_ranges(one.extent, bad, away) for one in found}
         return await self._observer.read(partial(losses.name_files, lost=lost))
 
-    async def _bad_blocks(
-        self, device: DeviceId, copies: tuple[Expected, ...]
-    ) -> dict[Key, frozenset[int]]:
-        with contextlib.suppress(Error):
-            reply = await self._crew.daemons.call(device, Check(device, copies, read=True))
-            return {damage.key: frozenset(damage.blocks) for damage in reply.damage}
-        return {copy.key: frozenset() for copy in copies}
+
+def _is_given_up(device: Device, without: Sequence[DeviceId]) -> bool:
+    """One that has failed is not: a restart, or the right cluster file, may bring it back."""
+    removed = device.mode == DeviceMode.REMOVED
+    return device.id in without or (removed and bool(without or not device.is_up))
