@@ -16,7 +16,9 @@ from tests.simulation.network import Fault
 
 
 class Nemesis:
-    def __init__(self, sim, clients):
+    def __init__(self, sim, clients, favourite=""):
+        """With a `favourite` fault, it inflicts no other of that sort."""
+        self._favourite = f"_{favourite}"
         self.sim, self.clients, self.random = sim, clients, Random(sim.random.random())
         self.history = []
         self._busy = set()
@@ -24,11 +26,11 @@ class Nemesis:
 
     async def outage(self):
         faults = (self._crash, self._crash, self._blackout, self._partition, self._bad_network)
-        await self._inflict(self.random.choice(faults), self.random.choice((0.1, 0.1, 1, 3, 7, 12)))
+        await self._inflict(self._choose(faults), self.random.choice((0.1, 0.1, 1, 3, 7, 12)))
 
     async def damage(self):
         faults = (self._rot, self._rot, self._lose_drive, self._fail_flush, self._drain, self._tend)
-        await self._inflict(self.random.choice(faults), self.random.choice(self.sim.nodes))
+        await self._inflict(self._choose(faults), self.random.choice(self.sim.nodes))
         await self.await_health()
 
     async def await_health(self):
@@ -48,6 +50,9 @@ class Nemesis:
                     ):
                         return
                 await trio.sleep(1)
+
+    def _choose(self, faults):
+        return self.random.choice([f for f in faults if f.__name__ == self._favourite] or faults)
 
     async def _inflict(self, fault, argument):
         self.history.append((round(trio.current_time(), 6), fault.__name__, argument))

@@ -1,9 +1,11 @@
 """The six promises under random faults.
 
-NVSTORE_SEEDS=1000 runs that many seeds, and `-k 'seed-17]'` then replays one.
+NVSTORE_SEEDS=1000 runs that many seeds, and `-k 'seed-17]'` then replays one. The first seeds are
+shorter, which keeps the default suite quick.
 """
 
 import os
+from functools import partial
 from random import Random
 
 import pytest
@@ -13,6 +15,7 @@ from nvstore.base.checksum import block_checksums
 from nvstore.extents import get
 from nvstore_daemon.meta import clients
 from nvstore_daemon.meta.db import leases
+from nvstore_daemon.meta.db.sqlite import SqliteDatabase
 from nvstore_daemon.meta.ops import once
 from nvstore_daemon.storage.index import Index
 from tests.simulation.nemesis import Nemesis
@@ -20,7 +23,6 @@ from tests.simulation.runner import simulate
 from tests.simulation.workloads import Files, Ledger, Training
 
 SEEDS = int(os.environ.get("NVSTORE_SEEDS", 24))
-LENGTH_S = 20
 SHAPES = (
     {"nodes": 3, "layout": "2"},
     {"nodes": 4, "layout": "2", "racks": 2},
@@ -30,12 +32,12 @@ SHAPES = (
 )
 
 
-async def chaos(sim):
+async def chaos(sim, length_s, favourite):
     mounts = [await sim.client(mount=True) for _ in range(2)]
     workloads = [kind(sim, mounts) for kind in (Files, Ledger, Training)]
     for workload in workloads:
         await workload.set_up()
-    nemesis, until = Nemesis(sim, mounts), trio.current_time() + LENGTH_S
+    nemesis, until = Nemesis(sim, mounts, favourite), trio.current_time() + length_s
 
     async def repeat(act, rest_s):
         random = Random(sim.random.random())
@@ -57,9 +59,10 @@ async def chaos(sim):
     return nemesis.history, sim.query("SELECT * FROM copies"), trio.current_time()
 
 
-def run(seed):
+def run(seed, favourite=""):
     shape = SHAPES[seed % len(SHAPES)]
-    return simulate(chaos, f"seed {seed}", repair_after_s=6, scrub_every_s=40, **shape)
+    scenario = partial(chaos, length_s=min(5 + seed / 4, 20), favourite=favourite)
+    return simulate(scenario, f"seed {seed}", repair_after_s=6, scrub_every_s=40, **shape)
 
 
 @pytest.mark.parametrize("seed", range(SEEDS), ids="seed-{}".format)
@@ -68,7 +71,7 @@ def test_the_promises_hold(seed):
 
 
 def test_a_seed_replays_exactly():
-    assert run(1) == run(1) != run(1 + len(SHAPES))
+    assert run(0) == run(0) != run(len(SHAPES))
 
 
 def acknowledge_before_flushing(patch):
@@ -97,7 +100,13 @@ def forget_outcomes(patch):
     def nothing_stored(db, sql, lease, sequence):
         db.run("DELETE FROM outcomes WHERE lease = ? AND sequence = ?", lease, sequence)
 
+    def run(db, sql, *parameters, run=SqliteDatabase.run):
+        # A rollback brings the row back, and the clash would give the game away.
+        sql = sql.replace("INSERT INTO outcomes", "REPLACE INTO outcomes")
+        return run(db, sql, *parameters)
+
     patch.setattr(once, "one", nothing_stored)
+    patch.setattr(SqliteDatabase, "run", run)
 
 
 def collect_reserved_keys(patch):
@@ -105,20 +114,21 @@ def collect_reserved_keys(patch):
 
 
 @pytest.mark.parametrize(
-    "remove_rule",
+    ("remove_rule", "fault"),
     [
-        acknowledge_before_flushing,
-        trust_what_is_read,
-        answer_before_recalling,
-        forget_outcomes,
-        collect_reserved_keys,
+        (acknowledge_before_flushing, "blackout"),
+        (trust_what_is_read, "rot"),
+        (answer_before_recalling, "partition"),
+        (forget_outcomes, "bad_network"),
+        (collect_reserved_keys, "bad_network"),
     ],
 )
-def test_the_simulation_catches_a_missing_rule(remove_rule, monkeypatch):
+def test_the_simulation_catches_a_missing_rule(remove_rule, fault, monkeypatch):
+    """Mixed faults catch each too, but take several times as many seeds."""
     remove_rule(monkeypatch)
     with pytest.raises((AssertionError, OSError, ExceptionGroup)) as caught:
-        for seed in range(60):
-            run(seed)
+        for seed in range(0, 200, len(SHAPES)):
+            run(seed, fault)
     print(f"seed {seed}: {caught.value!r:.300}")
     monkeypatch.undo()
-    run(seed)
+    run(seed, fault)
