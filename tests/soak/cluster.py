@@ -1,0 +1,143 @@
+"""Real daemons and mounts, each host in a network namespace, set up as docs/setup.md says."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+from nvstore.api.places import find_mounts
+from nvstore_client.fuse import mounting
+from tests.rig import NVSTORE, eventually
+from tests.soak.network import SWITCH, Network
+
+CLIENTS = ("client1", "client2")
+VOLUMES = ("copied", "coded")
+DEVICE_BYTES = 256 << 20
+
+_NVSTORED = (sys.executable, "-P", "-m", "nvstore_daemon.main")
+_UPKEEP = 'repair_after = "2s"\nscrub_every = "1m"\n'
+_COMMAND_S = 180
+
+
+class Cluster:
+    """Its processes are `meta`, `node1` and so on, and mounts such as `client1-coded`."""
+
+    def __init__(self, directory, nodes, code):
+        self.directory, self._code = directory, code
+        self.nodes = [f"node{number + 1}" for number in range(nodes)]
+        self.daemons = ["meta", *self.nodes]
+        self.hosts = [*self.daemons, *CLIENTS]
+        self.mounts = [f"{client}-{volume}" for client in CLIENTS for volume in VOLUMES]
+        self.processes = {}
+        self._environment = os.environ | {"NVSTORE_CLUSTER": str(directory / "cluster.toml")}
+
+    def __enter__(self):
+        with contextlib.ExitStack() as stack:
+            self.network = stack.enter_context(Network(self.hosts))
+            stack.callback(self._tear_down)
+            self._set_up()
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *_):
+        self._stack.close()
+
+    def run(self, *arguments, check=True):
+        """Run `nvstore` on the switch, which no partition cuts off."""
+        result = subprocess.run(
+            self.network.on(SWITCH, *NVSTORE, *arguments),
+            env=self._environment,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            timeout=_COMMAND_S,
+            check=False,
+        )
+        assert not (check and result.returncode), f"{arguments}: {result.stdout}{result.stderr}"
+        return result
+
+    def ask(self, *arguments, check=True):
+        return json.loads(self.run(*arguments, "--json", check=check).stdout)
+
+    def image(self, node):
+        return self.directory / f"{node}.img"
+
+    def format(self, node):
+        self.image(node).unlink(missing_ok=True)
+        return self.ask("device", "format", self.image(node), "--size", DEVICE_BYTES)["id"]
+
+    def start(self, *daemons):
+        for name in daemons:
+            role, config = "meta" if name == "meta" else "storage", f"{name}.toml"
+            self._spawn(name, name, *_NVSTORED, role, "--config", self.directory / config)
+
+    def mount(self, *names):
+        for name in names:
+            client, volume = name.split("-")
+            (self.directory / name).mkdir(exist_ok=True)
+            options = ("--foreground", "-o", "connect_timeout=60")
+            self._spawn(name, client, *NVSTORE, "mount", volume, self.directory / name, *options)
+        eventually(lambda: self._mounted().issuperset(names), 60)
+
+    def kill(self, *names):
+        for name in names:
+            process = self.processes.pop(name)
+            process.kill()
+            process.wait()
+            if name in self._mounted():
+                mounting.detach(self.directory / name, lazy=True)
+
+    def await_nodes(self):
+        """The server may still believe in a daemon that has died, but a check asks each."""
+
+        def all_answer():
+            result = self.run("fsck", "--json", check=False)
+            return result.stdout and not json.loads(result.stdout)["unchecked"]
+
+        eventually(all_answer, 60)
+
+    def casualties(self):
+        """Return the processes that have ended by themselves, or reported a bug of their own."""
+        ended = {name for name, process in self.processes.items() if process.poll() is not None}
+        logs = self.directory.glob("*.log")
+        return ended | {log.stem for log in logs if b"Traceback" in log.read_bytes()}
+
+    def _set_up(self):
+        self.run("cluster", "init", "--meta", self.network.addresses["meta"])
+        with (self.directory / "meta.toml").open("a") as config:
+            config.write(_UPKEEP)
+        self.start("meta")
+        with ThreadPoolExecutor() as threads:
+            self.device_ids = dict(
+                zip(self.nodes, threads.map(self.format, self.nodes), strict=True)
+            )
+        for node in self.nodes:
+            config = f'node = "{node}"\ndevices = "{self.image(node).name}"\n'
+            (self.directory / f"{node}.toml").write_text(config)
+        self.start(*self.nodes)
+        eventually(lambda: self.ask("status", check=False).get("devices_up") == len(self.nodes), 60)
+        self.run("volume", "create", "copied", "--copies", 2)
+        self.run("volume", "create", "coded", "--ec", self._code)
+        self.mount(*self.mounts)
+
+    def _tear_down(self):
+        self.kill(*self.processes)
+        for node in self.nodes:
+            self.image(node).unlink(missing_ok=True)
+
+    def _mounted(self):
+        places = (mount.directory for mount in find_mounts())
+        return {place.name for place in places if place.parent == self.directory}
+
+    def _spawn(self, name, host, *command):
+        with (self.directory / f"{name}.log").open("ab") as log:
+            self.processes[name] = subprocess.Popen(
+                self.network.on(host, *command),
+                env=self._environment,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )

@@ -1,0 +1,62 @@
+"""One soak: workloads under faults, then a check of every byte after every process is killed."""
+
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from tests.soak.cluster import CLIENTS, Cluster
+from tests.soak.faults import Faults
+from tests.soak.workloads import digest
+
+_ROOT = Path(__file__).parents[2]
+
+
+def say(text):
+    print(time.strftime("%X"), text, flush=True)
+
+
+def soak(directory, seed, count, nodes=6, code="3+2"):
+    """Return what was done, or raise if a promise was broken. The logs stay in `directory`."""
+    with Cluster(directory, nodes, code) as cluster:
+        faults = Faults(cluster, seed, say)
+        report = _work_under(cluster, faults, count, seed)
+        assert not cluster.casualties(), f"see the logs of {cluster.casualties()}"
+        cluster.kill(*cluster.mounts, *cluster.daemons)
+        cluster.start(*cluster.daemons)
+        cluster.mount(*(name for name in cluster.mounts if name.startswith(CLIENTS[0])))
+        for volume, expected in report["digests"].items():
+            found = _digests(directory / f"{CLIENTS[0]}-{volume}")
+            wrong = sorted({name for name, _ in found.items() ^ expected.items()})
+            assert not wrong, f"on {volume}, these are not what was written: {wrong}"
+        faults.heal()
+        assert cluster.ask("fsck")["clean"]
+        status = cluster.ask("status")
+        assert status["health"] == "ok", status["problems"]
+        assert not cluster.casualties(), f"see the logs of {cluster.casualties()}"
+        return {
+            "faults": dict(faults.inflicted),
+            "steps": report["steps"],
+            "longest step, s": round(report["longest_s"], 1),
+            "damaged copies that scrubs found": faults.damaged_copies,
+            "files checked at the end": sum(map(len, report["digests"].values())),
+        }
+
+
+def _work_under(cluster, faults, count, seed):
+    command = [sys.executable, "-m", "tests.soak.workloads", cluster.directory, str(seed)]
+    programs = subprocess.Popen(command, cwd=_ROOT, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    try:
+        while (left := count - faults.inflicted.total()) and programs.poll() is None:
+            faults.round(left)
+        output, _ = programs.communicate(timeout=180)
+    finally:
+        programs.kill()
+    assert programs.returncode == 0, "a program saw an error"
+    return json.loads(output)
+
+
+def _digests(top):
+    files = (path for path in top.rglob("*") if path.is_file())
+    return {str(path.relative_to(top)): digest(path.read_bytes()) for path in files}
