@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from nvstore.protocol.extents import Copy, Extent, ExtentId, Key
+from nvstore.protocol.extents import Copy, DeviceId, Extent, ExtentId, Key
 from nvstore.protocol.layout import Layout
 from nvstore_daemon.meta.db import backups
 from nvstore_daemon.meta.db.database import Database, all_in
@@ -78,14 +78,11 @@ def add_copies(tx: Transaction, extent: ExtentId, copies: Sequence[Copy]) -> Non
     )
 
 
-def mark_damaged(tx: Transaction, keys: Iterable[Key]) -> None:
-    for key in keys:
-        for (device,) in tx.db.all(
-            "UPDATE copies SET damaged = 1 WHERE device IN (SELECT id FROM devices)"
-            " AND key = ? AND damaged = 0 RETURNING device",
-            key,
-        ):
-            tx.db.run("UPDATE devices SET damaged_copies = damaged_copies + 1 WHERE id = ?", device)
+def mark_damaged(tx: Transaction, device: DeviceId, keys: Iterable[Key]) -> None:
+    mark = "UPDATE copies SET damaged = 1 WHERE device = ? AND key = ? AND damaged = 0"
+    if count := sum(tx.db.run(mark, device, key) for key in keys):
+        tally = "UPDATE devices SET damaged_copies = damaged_copies + ? WHERE id = ?"
+        tx.db.run(tally, count, device)
 
 
 def condemn(tx: Transaction, ids: list[ExtentId]) -> None:

@@ -64,7 +64,9 @@ def get_device_map(tx: Transaction, request: GetDeviceMap) -> DeviceMap:
 
 
 def report_damage(tx: Transaction, request: ReportDamage) -> Done:
-    extents.mark_damaged(tx, [request.key])
+    holder = "SELECT device FROM copies WHERE device IN (SELECT id FROM devices) AND key = ?"
+    for (device,) in tx.db.all(holder, request.key):
+        extents.mark_damaged(tx, device, [request.key])
     return Done()
 
 

@@ -61,7 +61,7 @@ def _record(
     misjudged: Sequence[Stored],
     tx: Transaction,
 ) -> None:
-    extents.mark_damaged(tx, bad)
+    extents.mark_damaged(tx, device, bad)
     clear = "UPDATE copies SET damaged = 0 WHERE device = ? AND key = ?"
     tx.db.run_many(clear, [(device, key) for key in cleared])
     moves.review(tx, pool, extents.load_stored(tx.db, [one.extent.id for one in misjudged]))
