@@ -34,14 +34,10 @@ def run(name, *arguments, **options):
     return result.stdout
 
 
-def fio_command(options):
-    fixed = "--name=job --output-format=json --verify_state_save=0"
-    return [program("fio"), *fixed.split(), *options.split()]
-
-
 def fio(options):
     """Return the job's report."""
-    output = run(*fio_command(options))
+    fixed = "--name=job --output-format=json --verify_state_save=0"
+    output = run("fio", *f"{fixed} {options}".split())
     return json.loads(output[output.index("{") :])["jobs"][0]
 
 

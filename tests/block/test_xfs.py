@@ -1,14 +1,17 @@
 """XFS through faults. NVSTORE_FULL_SIZE=1 runs these with twenty times the data."""
 
+import contextlib
 import hashlib
 import os
 import subprocess
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from nvstore.base.units import MIB
-from tests.block.rig import attached, fio_command, run, server_of, xfs
+from tests.block.rig import attached, fio, run, server_of, xfs
 from tests.rig import eventually, stopped
 
 FULL_SIZE = bool(os.environ.get("NVSTORE_FULL_SIZE"))
@@ -30,6 +33,28 @@ def write_synced(path, data):
         os.fsync(file.fileno())
 
 
+@contextlib.contextmanager
+def verifying_fio(top):
+    """Runs the job again and again, so that it is at work however long the block takes."""
+    job = (
+        f"--directory={top} --size={DATA_BYTES} --rw=randwrite --bsrange=4k-128k --direct=1"
+        " --ioengine=libaio --iodepth=16 --fsync=64 --verify=crc32c --verify_backlog=256"
+    )
+    enough = threading.Event()
+
+    def repeat():
+        while not enough.is_set():
+            fio(f"{job} --randrepeat=0")
+
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(repeat)
+        try:
+            yield
+        finally:
+            enough.set()
+        running.result()
+
+
 @pytest.mark.timeout(900 if FULL_SIZE else 180)
 def test_a_thin_terabyte_outlives_its_daemons_and_gives_space_back(own_cluster):
     cluster = own_cluster(size="4G" if FULL_SIZE else "512M")
@@ -37,21 +62,13 @@ def test_a_thin_terabyte_outlives_its_daemons_and_gives_space_back(own_cluster):
     with attached(cluster, volume) as device:
         run("mkfs.xfs", "-q", device)
         with xfs(device) as top:
-            job = fio_command(
-                f"--directory={top} --size={DATA_BYTES} --rw=randwrite --bsrange=4k-128k --direct=1"
-                " --ioengine=libaio --iodepth=16 --fsync=64 --verify=crc32c --verify_backlog=256"
-            )
-            before = volume.info().used_bytes
-            # The rate keeps fio at work until both daemons have been killed.
-            with subprocess.Popen([*job, f"--rate=,{DATA_BYTES // 3}"], stdout=-1) as writing:
+            with verifying_fio(top):
                 for sixths, daemon in [(1, "node2"), (3, "meta1")]:
-                    wanted = before + sixths * DATA_BYTES // 6
-                    eventually(lambda wanted=wanted: volume.info().used_bytes > wanted, 300)
-                    assert writing.poll() is None
+                    wanted = sixths * DATA_BYTES // 6
+                    eventually(lambda wanted=wanted: volume.info().used_bytes > wanted, 150)
                     cluster.kill(daemon)
                     time.sleep(8 if FULL_SIZE else 0.5)
                     cluster.up()
-                assert (writing.communicate()[0] and writing.returncode) == 0
             write_synced(top / "small", b"before the snapshot")
             frozen = digests(top)
             run("fsfreeze", "--freeze", top)
