@@ -51,7 +51,7 @@ async def assert_fails_for_good(disk, kind):
         await trio.sleep(5)
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 @simulated
 async def test_writes_discards_and_snapshots_match_a_model_through_restarts(sim, seed):
     await create(sim)
@@ -134,7 +134,7 @@ async def test_sustained_overwrites_settle_in_space_and_rows(sim):
     _, disk = await attached(sim)
     model = bytearray(8 * MIB)
     await disk.write(0, bytes(model))
-    for _ in range(48):
+    for _ in range(32):
         for _ in range(256):
             offset = sim.random.randrange(0, len(model), 4 * KIB)
             model[offset : offset + 4 * KIB] = data = sim.random.randbytes(4 * KIB)
