@@ -56,13 +56,12 @@ def _report(findings: Findings, verb: str, fault: str, as_json: bool) -> None:
         print_losses(findings.losses, findings.more_losses)
         if findings.degraded_extents:
             say(f"Degraded: {counted(findings.degraded_extents, 'extent')}. See `nvstore status`.")
-        if findings.alarm:
+        if findings.clean:
             say(
-                "The deletion alarm is on: the database may be old or empty, and files that it"
-                " does not know were not checked. See `nvstore status`."
+                "Nothing that the database knows is lost." if findings.alarm else "Nothing is lost."
             )
-        elif findings.clean:
-            say("Nothing is lost.")
+        if findings.alarm:
+            say("The deletion alarm is on: the database may be old or empty. See `nvstore status`.")
     if findings.faults:
         raise Corrupt("the metadata is inconsistent; keep a backup of it, and report this")
     if not findings.clean:
