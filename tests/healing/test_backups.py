@@ -24,7 +24,7 @@ async def come_back_from(sim, backup):
     await sim.kill("meta")
     for file in sim.database.parent.glob("meta.db*"):
         file.unlink()
-    restore(sim.config, backup, sim.system, replace=False)
+    restore(sim.config, backup, sim.system, replace=True)
     await sim.start("meta")
 
 
