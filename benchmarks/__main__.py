@@ -17,6 +17,7 @@ SUITES = {
     "ranks": ("ranks", "run"),
     "healing": ("healing", "run"),
     "restart": ("healing", "run_restart"),
+    "production": ("production", "run"),
     "block": ("block", "run"),
 }
 

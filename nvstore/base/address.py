@@ -23,7 +23,7 @@ class Address:
     def parse(cls, text: str, default_port: int = 0) -> "Address":
         """Read `HOST`, `HOST:PORT` or `[IPV6]:PORT`."""
         match = _SPELLING.fullmatch(text.strip())
-        if not match or int(match[3] or 0) > 65535:
+        if not match or int(match[3] or 0) > 65535 or (match[2] or "").isdecimal():
             raise InvalidArgument(f"{quoted(text)} is not an address; write HOST:PORT")
         return cls(match[1] or match[2], int(match[3] or default_port))
 

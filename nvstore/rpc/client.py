@@ -175,11 +175,8 @@ class Channel:
     async def _connect(self) -> _Connection:
         earlier_refusal = self._refusal
         async with self._connecting:
-            if self._connection is not None:
-                if self._connection.failure is None:
-                    return self._connection
-                self._connection = None
-                self._addresses.append(self._addresses.pop(0))  # It may have gone silent.
+            if self._connection is not None and self._connection.failure is None:
+                return self._connection
             if self._refusal is earlier_refusal:  # Else an attempt failed while this one queued.
                 try:
                     self._connection = _Connection(await dial_any(self._endpoint, self._addresses))

@@ -31,7 +31,7 @@ class Endpoint:
 
 
 async def dial_any(endpoint: Endpoint, addresses: list[Address]) -> Stream:
-    """The address that answers moves to the front of the list."""
+    """Prefer the earlier addresses."""
     if len(addresses) == 1:
         return await _dial(endpoint, addresses[0])
     streams: dict[Address, Stream] = {}
@@ -52,9 +52,7 @@ async def dial_any(endpoint: Endpoint, addresses: list[Address]) -> Stream:
                 with trio.move_on_after(_HEAD_START_S):
                     await failed.wait()
         if streams:
-            address, stream = streams.popitem()
-            addresses.insert(0, addresses.pop(addresses.index(address)))
-            return stream
+            return streams.pop(next(iter(streams)))
     finally:
         for stream in streams.values():
             stream.close()

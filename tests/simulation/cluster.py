@@ -161,7 +161,10 @@ class Simulation:
         secret = self.random.randbytes(32)
         sealed = seal(_CLUSTER.keys, secret, self.system)
         token = await self.admin.call(CreateToken(volume, sealed, **scope))
-        return replace(_CLUSTER, key=secret, token=token.id)
+        return self.token_file(token.id, secret)
+
+    def token_file(self, id, secret):
+        return replace(_CLUSTER, key=secret, token=id)
 
     async def kill(self, *names):
         """A storage node loses power as well."""

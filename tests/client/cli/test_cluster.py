@@ -33,7 +33,7 @@ def test_a_cluster_set_up_by_hand_serves(cli, tmp_path):
         assert [(d["id"], d["node"], d["state"]) for d in devices] == [(device["id"], "n1", "up")]
         assert device["id"] in cli(*here, "device", "list")
         assert "in use" in cli.fails(*here, "device", "format", image, "--force")
-        assert "2 copies need as many" in cli.fails(*here, "volume", "create", "v")
+        assert "2 copies needs 2 storage nodes" in cli.fails(*here, "volume", "create", "v")
 
 
 def test_init_never_replaces_a_key(cli, tmp_path):

@@ -1,0 +1,70 @@
+"""What any release stored still opens whole, and what it said is still understood."""
+
+import json
+import lzma
+
+import msgpack
+import pytest
+import trio
+
+from nvstore.base.errors import Sealed
+from nvstore.protocol.checkpoints import DeleteCheckpoint
+from nvstore.protocol.files import GetXattr
+from nvstore.protocol.limits import ROOT_INODE
+from nvstore.protocol.operating import ClearAlarm
+from nvstore_daemon.meta.migrate import migrate
+from nvstore_daemon.meta.restore import restore
+from tests.formats.record import CONTENTS, HERE, describe_wire
+from tests.postgres import ON_POSTGRES
+from tests.simulation.runner import simulated
+
+VERSIONS = sorted(path.stem.removeprefix("wire-") for path in HERE.glob("wire-*.json"))
+
+
+def test_there_is_something_to_compare_with():
+    assert "1" in VERSIONS
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_messages_have_only_gained_fields_that_have_defaults(version):
+    then, now = json.loads((HERE / f"wire-{version}.json").read_text()), describe_wire()
+    assert then["codes"].items() <= now["codes"].items()
+    for name, fields in then["records"].items():
+        assert now["records"][name].startswith(fields), name
+        added = now["records"][name].removeprefix(fields).split(", ")
+        assert all(field.endswith("=") for field in filter(None, added)), name
+
+
+@pytest.mark.parametrize("source", ["backup"] if ON_POSTGRES else ["database", "backup"])
+@pytest.mark.parametrize("version", VERSIONS)
+@simulated
+async def test_a_stored_cluster_opens_whole(sim, version, source):
+    packed = lzma.decompress((HERE / f"cluster-{version}.msgpack.xz").read_bytes())
+    stored = msgpack.unpackb(packed)
+    await sim.kill("meta", *sim.nodes)
+    for node, blocks in stored["disks"].items():
+        sim.disks[node].durable = dict(blocks)
+    for file in sim.database.parent.iterdir():
+        file.unlink()
+    if source == "database":
+        sim.database.write_bytes(stored["database"])
+        migrate(sim.config)
+    else:
+        (backup := sim.database.with_name("backup")).write_bytes(stored["backup"])
+        restore(sim.config, backup, sim.system, replace=True)
+    await sim.start("meta", *sim.nodes)
+    await trio.sleep(3)
+    if source == "backup":
+        await sim.operate(ClearAlarm())
+    for view, files in CONTENTS.items():
+        assert await (await sim.client(view)).files() == files
+    guest = await sim.client(token=sim.token_file(*stored["token"]))
+    assert await guest.read("step-1/rank0") == b"weights"
+    note = await guest.call(GetXattr((await guest.stat("link")).inode, b"user.note"))
+    assert note.values == (b"kept",)
+    client = await sim.client()
+    with pytest.raises(Sealed, match="pinned"):
+        await client.call(DeleteCheckpoint(ROOT_INODE, b"step-1"))
+    await client.write("new", b"written on")
+    assert await sim.scrub() == 0
+    assert await sim.fsck() == []
