@@ -18,6 +18,7 @@ from nvstore.base.text import quoted
 from nvstore.fs.file import Handle
 from nvstore.fs.filesystem import FileSystem
 from nvstore.fs.metadata import PAGE_ENTRIES
+from nvstore.protocol import files
 from nvstore.protocol.files import Facts, List, Remove, Rename, SetAttr
 from nvstore.protocol.limits import ROOT_INODE
 from nvstore.protocol.request import Request
@@ -38,7 +39,7 @@ class DirEntry:
 
 
 class Tree:
-    """File modes are recorded but not enforced: whoever holds the key may do anything."""
+    """File modes are recorded, and enforced only under a token that has a user."""
 
     _confirms_opens = True
 
@@ -121,6 +122,11 @@ class Tree:
         where = self._where(path)
         parent, name = self._run(paths.locate, where)
         self._call(where.create(parent, name, stat.S_IFLNK | 0o777, os.fsencode(target)))
+
+    def link(self, existing: AnyPath, path: AnyPath) -> None:
+        """Give a file another name."""
+        inode = self._run(paths.resolve, self._where(existing), False).inode
+        self._call(files.Link(inode, *self._run(paths.locate, self._where(path))))
 
     def readlink(self, path: AnyPath) -> str:
         attr = self._run(paths.resolve, self._where(path), False)

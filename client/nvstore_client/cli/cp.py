@@ -28,15 +28,24 @@ def cp(
     recursive: Annotated[
         bool, typer.Option("--recursive", "-r", "-R", help="Copy directories.")
     ] = False,
+    update: Annotated[
+        bool,
+        typer.Option(
+            "--update", "-u", help="Skip files of the same size and time. It resumes a copy."
+        ),
+    ] = False,
+    verify: Annotated[
+        bool, typer.Option("--verify", help="Read each copy back, and compare it.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
-    """Copy files, keeping modes, times, symlinks and holes.
+    """Copy files, keeping modes, times, links and holes.
 
     A block volume's raw image is VOLUME:/disk. Copying to it replaces all that it holds.
     """
     started = time.monotonic()
     with Trees() as trees:
-        copy = Copy(trees, trees.of(destination))
+        copy = Copy(trees, trees.of(destination), update, verify)
         targets: dict[str, Place] = {}
         _check_import(trees, destination, len(sources))
         into = _is_container(trees, destination, len(sources))
@@ -52,7 +61,8 @@ def cp(
         copy.run()
     if as_json:
         seconds = time.monotonic() - started
-        print_json({"files": copy.file_count, "size_bytes": copy.copied_bytes, "seconds": seconds})
+        counts = {"files": copy.file_count, "unchanged_files": copy.unchanged_files}
+        print_json({**counts, "size_bytes": copy.copied_bytes, "seconds": seconds})
     if skipped := copy.special_files:
         raise Unsupported(
             f"copied all but {counted(len(skipped), 'special file')}, such as {skipped[0]};"

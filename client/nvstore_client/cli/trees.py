@@ -24,6 +24,7 @@ class Tree(Protocol):
     def replacing(self, path: str, /, *, mode: int) -> AbstractContextManager[RawIOBase]: ...
     def makedirs(self, path: str, /) -> None: ...
     def symlink(self, target: str, path: str, /) -> None: ...
+    def link(self, existing: str, path: str, /) -> None: ...
     def rename(self, old: str, new: str, /) -> None: ...
     def remove(self, path: str, /) -> None: ...
     def chmod(self, path: str, mode: int, /) -> None: ...
@@ -35,6 +36,7 @@ class LocalTree:
     lstat = staticmethod(os.lstat)
     readlink = staticmethod(os.readlink)
     symlink = staticmethod(os.symlink)
+    link = staticmethod(os.link)
     rename = staticmethod(os.rename)
     remove = staticmethod(os.remove)
     chmod = staticmethod(os.chmod)
@@ -63,8 +65,7 @@ class LocalTree:
         try:
             with open(descriptor, "wb", buffering=0) as file:
                 yield file
-                if os.path.lexists(path):  # Else a crash could leave neither the old nor the new.
-                    os.fsync(descriptor)
+                os.fsync(descriptor)  # Else --update could take what a crash left for the file.
             os.rename(draft, path)
         except BaseException:
             with suppress(OSError):

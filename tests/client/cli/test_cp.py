@@ -53,6 +53,38 @@ def test_a_tree_survives_a_trip_in_every_direction(cli, volume, tree, tmp_path):
     assert " [red] x\\n\\x1b[2J3\n" in long
 
 
+def test_update_copies_only_what_changed_and_links_and_holes_survive(cli, volume, tmp_path):
+    source, back, there = tmp_path / "source", tmp_path / "back", f"{volume.name}:/set"
+    source.mkdir()
+    for name in ("same", "longer", "touched", "rotten"):
+        (source / name).write_bytes(name.encode())
+    os.link(source / "longer", source / "twin")
+    with (source / "sparse").open("wb") as file:
+        file.seek(1 << 30)
+        file.write(b"end")
+    cli("cp", "-r", f"{source}/.", there)
+    (source / "longer").write_bytes(b"longer still")
+    (source / "touched").write_bytes(b"TOUCHED")
+    (source / "same").chmod(0o600)
+    done = json.loads(cli("cp", "-r", "--update", f"{source}/.", there, "--json"))
+    assert (done["unchanged_files"], done["size_bytes"]) == (3, len("longer stillTOUCHED"))
+    cli("cp", "-r", f"{there}/.", back)
+    assert (back / "twin").samefile(back / "longer") and (back / "sparse").stat().st_blocks < 9000
+    for root in (source, back):
+        (root / "sparse").unlink()
+        os.utime(root, ns=(0, 0))
+    assert described(back) == described(source)
+
+    before = (back / "rotten").stat()
+    (back / "rotten").write_bytes(b"ROTTEN")
+    os.utime(back / "rotten", ns=(before.st_atime_ns, before.st_mtime_ns))
+    cli("cp", "-u", f"{there}/rotten", back)
+    assert (back / "rotten").read_bytes() == b"ROTTEN"
+    cli("cp", "-u", "--verify", f"{there}/rotten", back)
+    assert (back / "rotten").read_bytes() == b"rotten"
+    assert "differs" in cli.fails("cp", "--verify", "/proc/self/io", there)
+
+
 def test_several_sources_go_into_a_directory(cli, volume, tree):
     cli("cp", tree / "0", tree / "a:b2", f"{volume.name}:/into")
     assert cli("ls", f"{volume.name}:/into") == "0\na:b2\n"
