@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import ctypes
 import functools
 import itertools
 import os
@@ -17,9 +18,15 @@ from pathlib import Path
 
 import pytest
 
+_PR_SET_PDEATHSIG = 1
+
 ON_POSTGRES = bool(os.environ.get("NVSTORE_ON_POSTGRES"))
 
 sqlite_only = pytest.mark.skipif(ON_POSTGRES, reason="it is about SQLite's files or plans")
+
+
+def _end_with_parent():
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGQUIT)
 
 
 class PrivatePostgres:
@@ -57,7 +64,11 @@ class PrivatePostgres:
             command = [self._programs / "postgres", "-D", self.directory, *options]
             with (self.directory / "log").open("ab") as log:
                 self._server = subprocess.Popen(
-                    command + ["-F"] * (not self._durable), stderr=log, cwd="/", **self._user
+                    command + ["-F"] * (not self._durable),
+                    stderr=log,
+                    cwd="/",
+                    preexec_fn=_end_with_parent,
+                    **self._user,
                 )
             ready = [self._programs / "pg_isready", "-q", "-h", self.directory, "-p", str(port)]
             while self._server.poll() is None:

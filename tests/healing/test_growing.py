@@ -16,10 +16,10 @@ from tests.simulation.runner import simulated
 
 def fills(sim):
     return [
-        share
-        for (share,) in sim.query(
-            "SELECT (SELECT total(size_bytes) FROM copies JOIN extents ON extents.id = extent"
-            " WHERE device = devices.id) / capacity_bytes FROM devices"
+        used_bytes / capacity_bytes
+        for used_bytes, capacity_bytes in sim.query(
+            "SELECT (SELECT coalesce(sum(size_bytes), 0) FROM copies JOIN extents ON extents.id = extent"
+            " WHERE device = devices.id), capacity_bytes FROM devices"
         )
     ]
 
