@@ -97,6 +97,7 @@ def test_the_wheel_holds_every_module_and_no_other_package(wheel_from_sdist):
         for path in package.rglob(pattern)
     }
     assert sources <= names
+    assert {f"nvstore_client/systemd/{path.name}" for path in (ROOT / "systemd").iterdir()} <= names
     top_level = {name.split("/")[0] for name in names}
     assert top_level == {package.name for package in PACKAGES} | {f"nvstore-{VERSION}.dist-info"}
 

@@ -44,6 +44,7 @@ After=systemd-journald.socket
 Type=notify
 ExecStart=/usr/lib/systemd/systemd-journald
 StandardOutput=null
+FileDescriptorStoreMax=64
 """,
 }
 _CHECKOUT = {
@@ -64,7 +65,7 @@ class Host:
         self._bare = bare
 
     def __enter__(self):
-        tools = ("/usr/lib/systemd/systemd", PYTHON, "unshare", "nsenter", "ip", "fusermount3")
+        tools = ("/usr/lib/systemd/systemd", PYTHON, "unshare", "nsenter", "ip", "nbdinfo")
         require(os.geteuid() == 0 and all(map(shutil.which, tools)), f"root, and {tools}")
         with contextlib.ExitStack() as stack:
             directory = Path(stack.enter_context(tempfile.TemporaryDirectory()))

@@ -5,7 +5,7 @@ import os
 import sys
 from pathlib import Path
 
-from nvstore.base.errors import InvalidArgument
+from nvstore.base.errors import Busy, InvalidArgument
 from nvstore.base.text import printable, quoted
 from nvstore_client.cli.output import describe
 from nvstore_client.fuse import mounting
@@ -26,13 +26,25 @@ def main(arguments: list[str]) -> int:
         if ("-f", "") in flags:
             MountOptions.parse(options)
         else:
-            mounting.mount(None, volume, Path(directory), options, foreground=False)
+            _mount(volume, Path(directory), options)
     except OSError as error:
         print(f"mount.nvstore: {printable(describe(error))}", file=sys.stderr)
         return _FAILURE
     except KeyboardInterrupt:
         return _FAILURE
     return 0
+
+
+def _mount(volume: str, directory: Path, options: str) -> None:
+    """`mount -a` cannot always tell that an entry is mounted already, and then asks again."""
+    try:
+        mounting.mount(None, volume, directory, options, foreground=False)
+    except Busy:
+        wanted, there = MountOptions.parse(options), mounting.mounted_at(directory)
+        read_only = "ro" in wanted.kernel_flags or "@" in volume
+        same = (volume, wanted.subdir, read_only)
+        if there is None or (there.volume, there.root, there.read_only) != same:
+            raise
 
 
 def _translate(source: str, given: list[str]) -> tuple[str, str]:

@@ -11,7 +11,7 @@ from typing import Annotated
 
 import typer
 
-from nvstore.base.errors import AccessDenied, Busy, Error, NotFound
+from nvstore.base.errors import AccessDenied, Error, NotFound
 from nvstore.base.text import printable
 from nvstore_client.cli import nvstored, units
 from nvstore_client.cli.options import Json, path_option
@@ -22,7 +22,7 @@ commands = typer.Typer(name="systemd", help="Run nvstore's daemons and mounts un
 Root = Annotated[str, path_option("DIR", "Work on the system image in DIR, not on this host.")]
 
 _HOST = Path("/")
-_ALL_UNITS = ("nvstore-*.service", units.TARGET)
+_ALL_UNITS = ("nvstore-*.service", "nvstore*.target")  # A pattern may match nothing.
 
 
 @commands.command()
@@ -69,15 +69,11 @@ def install(
 
 @commands.command()
 def uninstall(root: Root = "/", as_json: Json = False) -> None:
-    """Remove the units and the mount helper. Configs, data and the user that owns them stay."""
+    """Stop and remove the units and the mount helper. Configs, data and their user stay."""
     top = _require_root(root)
     live = top == _HOST and units.is_booted()
     if live:
-        running = "--state=active,activating,deactivating"
-        listing = _run("systemctl", "list-units", "--plain", "--no-legend", running, _ALL_UNITS[0])
-        if names := [line.split()[0] for line in listing.splitlines()]:
-            raise Busy(f"{', '.join(names)} still runs; run `systemctl stop {units.TARGET}` first")
-        subprocess.run(["systemctl", "stop", units.TARGET], capture_output=True)
+        _run("systemctl", "stop", *_ALL_UNITS)
     directory = units.under(top, units.UNIT_DIRECTORY)
     links = [link for pattern in _ALL_UNITS for link in directory.glob(f"*.wants/{pattern}")]
     installed = [

@@ -1,0 +1,141 @@
+"""A real Prometheus, with the shipped config, rules and dashboard, watching a real cluster."""
+
+import contextlib
+import json
+import math
+import re
+import shutil
+import subprocess
+import urllib.parse
+import urllib.request
+from pathlib import Path
+
+import pytest
+
+from nvstore.base.errors import CheckpointAborted, NotFound
+from nvstore_client.cli.local_daemon import free_addresses
+from tests.block.rig import Export
+from tests.production.host import ROOT
+from tests.rig import eventually, require
+
+SHIPPED = ROOT / "monitoring"
+DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+@pytest.fixture(autouse=True)
+def _prometheus_is_installed():
+    require(shutil.which("prometheus") and shutil.which("promtool"), "Prometheus")
+
+
+def promtool(*arguments, **options):
+    done = subprocess.run(["promtool", *arguments], capture_output=True, **options)
+    assert done.returncode == 0, (done.stdout + done.stderr).decode()
+
+
+def fetch(address, path):
+    with DIRECT.open(f"http://{address}{path}") as response:
+        return response.read()
+
+
+@contextlib.contextmanager
+def prometheus(directory, address, targets):
+    """Gives a function that answers a query. Alerts fire at once, and scrapes are frequent."""
+    config, jobs = (SHIPPED / "prometheus.yml").read_text(), iter(targets)
+    config = re.sub(r"targets: .*", lambda _: f"targets: {[*map(str, next(jobs))]}", config)
+    (directory / "prometheus.yml").write_text(config.replace("15s", "500ms"))
+    rules = (SHIPPED / "alerts.yml").read_text()
+    (directory / "alerts.yml").write_text(re.sub(r" +for: .*\n", "", rules))
+
+    def query(expression):
+        arguments = urllib.parse.urlencode({"query": expression.replace("$__rate_interval", "5m")})
+        with contextlib.suppress(OSError):
+            return json.loads(fetch(address, f"/api/v1/query?{arguments}"))["data"]["result"]
+        return []
+
+    command = ["prometheus", f"--web.listen-address={address}", "--config.file=prometheus.yml"]
+    with subprocess.Popen([*command, "--storage.tsdb.path=data"], cwd=directory) as process:
+        try:
+            yield query
+        finally:
+            process.kill()
+
+
+def test_prometheus_sees_the_work_and_a_stopped_daemon(own_cluster, tmp_path):
+    cluster = own_cluster(size="128M")
+    ports = free_addresses([])
+    daemons = {name: next(ports) for name in ("meta1", *cluster.nodes)}
+    own, of_mount, of_export = next(ports), next(ports), next(ports)
+    for name, address in daemons.items():
+        with (cluster.directory / f"{name}.toml").open("a") as config:
+            config.write(f'metrics = "{address}"\n')
+    cluster.kill(*daemons)
+    meta, *nodes = daemons.values()
+    queries = [
+        target["expr"]
+        for panel in json.loads((SHIPPED / "dashboard.json").read_text())["panels"]
+        for target in panel.get("targets", ())
+    ]
+
+    with contextlib.ExitStack() as stack:
+        query = stack.enter_context(
+            prometheus(tmp_path, own, [[meta], nodes, [of_mount, of_export]])
+        )
+        cluster.up()
+        volume, disk = cluster.new_volume(size="1G"), cluster.new_volume(size="8M", block=True)
+        directory = cluster.mount(volume, f"metrics={of_mount}")
+        stack.enter_context(Export(cluster, disk, "--metrics", of_export))
+        steps = []
+
+        def without_data():
+            """Do a little of everything, as a rate needs two scrapes with work between."""
+            (directory / "file").write_bytes(bytes(8192))
+            with volume.checkpoint(f"/run/{len(steps)}", world_size=1, attempt="a") as checkpoint:
+                checkpoint.write("shard", bytes(1000))
+            steps.append((directory / f"run/{len(steps)}/shard").read_bytes())
+            with pytest.raises(NotFound):
+                volume.stat("/absent")
+            return [
+                expression
+                for expression in queries
+                if all(math.isnan(float(found["value"][1])) for found in query(expression))
+            ]
+
+        def number(expression):
+            return sum(float(found["value"][1]) for found in query(expression))
+
+        def firing():
+            return {found["metric"]["alertname"] for found in query('ALERTS{alertstate="firing"}')}
+
+        eventually(lambda: number("up") == len(daemons) + 2, within_s=60)
+        with contextlib.suppress(AssertionError):
+            eventually(lambda: not without_data(), within_s=60)
+        assert without_data() == []
+
+        with (
+            pytest.raises(CheckpointAborted),
+            volume.checkpoint("/run/lone", rank=0, world_size=2, attempt="a", timeout=0.1),
+        ):
+            pass
+        rounds = "nvstore_checkpoint_duration_seconds_count"
+        eventually(lambda: number(f'{rounds}{{outcome="aborted"}}') == 1)
+        assert number(f'{rounds}{{outcome="published"}}') == len(steps)
+        assert number("nvstore_checkpoint_published_bytes_total") == 1000 * len(steps)
+        written = f'nvstore_call_sent_bytes_total{{instance="{of_mount}"}}'
+        eventually(lambda: number(written) == 2 * 8192 * len(steps))
+        for address in (meta, nodes[0], of_mount, of_export):
+            promtool("check", "metrics", input=fetch(address, "/metrics"))
+        for name in set(re.findall(r"nvstore_\w+", (SHIPPED / "alerts.yml").read_text())):
+            assert query(name), f"a rule uses {name}"
+
+        eventually(lambda: not firing())
+        cluster.kill("node3")
+        eventually(lambda: firing() >= {"NvstoreDaemonDown", "NvstoreNodeDown", "NvstoreDegraded"})
+        assert query('ALERTS{alertname="NvstoreNodeDown"}')[0]["metric"]["node"] == "node3"
+        cluster.kill("meta1")
+        eventually(lambda: "NvstoreNoActiveMetadataServer" in firing())
+        cluster.up()
+
+
+def test_promtool_accepts_the_rules_and_they_fire_when_they_should():
+    promtool("check", "config", SHIPPED / "prometheus.yml")
+    promtool("test", "rules", Path(__file__).with_name("alerts_test.yml"))

@@ -1,0 +1,69 @@
+"""Daemons stop and start one at a time, and a job notices nothing."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import ExitStack
+
+from tests.production.host import ROOT
+from tests.rig import eventually
+
+RANKS = 2
+
+
+def test_every_daemon_restarts_in_turn_under_a_training_run(own_cluster, tmp_path):
+    cluster = own_cluster(size="256M")
+    volume = cluster.new_volume()
+    directory = cluster.mount(volume)
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
+    environment = os.environ | place | {"NVSTORE_CLUSTER": str(cluster.path)}
+    command = [sys.executable, ROOT / "examples/train.py", f"{volume.name}:/run", "--steps=1000000"]
+    # Beside the job, a program that checks every write to a mount.
+    script = 'i=0; while echo $((i += 1)) >>"$0" && sync "$0"; do sleep 0.02; done'
+    output = tmp_path / "output"
+
+    with ExitStack() as stack, output.open("w") as log:
+
+        def launch(arguments, **variables):
+            process = subprocess.Popen(
+                arguments, env=environment | variables, stdout=log, stderr=log
+            )
+            stack.callback(process.wait)
+            stack.callback(process.kill)
+            return process
+
+        def await_a_checkpoint():
+            def saves():
+                assert all(process.poll() is None for process in running), output.read_text()
+                return output.read_text().count("saved step")
+
+            before = saves()
+            eventually(lambda: saves() > before, within_s=120)
+
+        running = [launch(command, RANK=str(rank), WORLD_SIZE=str(RANKS)) for rank in range(RANKS)]
+        await_a_checkpoint()
+        running.append(launch(["sh", "-c", script, directory / "numbers"]))
+        for daemon in ("meta1", *cluster.nodes):
+            pid = cluster.pid(daemon)
+            os.kill(pid, signal.SIGTERM)
+            eventually(lambda pid=pid: not _runs(pid))
+            cluster.up()
+            assert "stopping on SIGTERM" in (cluster.directory / f"{daemon}.log").read_text()
+            eventually(lambda: cluster.admin.status().health == "ok")
+            await_a_checkpoint()
+        assert cluster.query("SELECT reason FROM rounds WHERE state = 'aborted'") == []
+
+    numbers = (directory / "numbers").read_text().split()
+    assert numbers == [str(number + 1) for number in range(len(numbers) or 1)]
+    assert volume.latest_checkpoint("/run")
+
+
+def _runs(pid):
+    try:
+        with open(f"/proc/{pid}/cmdline", "rb") as file:
+            return bool(file.read())
+    except (FileNotFoundError, ProcessLookupError):
+        return False

@@ -1,0 +1,187 @@
+"""The installed units, under a real systemd."""
+
+import json
+
+import pytest
+
+from tests.production.host import Host
+from tests.rig import eventually
+
+META, STORAGE, NBD = "nvstore-meta.service", "nvstore-storage.service", "nvstore-nbd@my-vm.service"
+SERVICES = (META, STORAGE, NBD)
+ODD = '/tmp/50% "odd": $x \\y'
+NETWORK = """[Unit]
+Wants=network.target
+Before=network.target
+[Service]
+Type=oneshot
+RemainAfterExit=yes
+ExecStart=ip link set lo up
+ExecStop=ip link set lo down
+"""
+
+
+@pytest.fixture(scope="module")
+def host(plug_in):
+    with Host("one") as one:
+        for drive in ("/dev/ours", "/dev/blank"):
+            plug_in(one, drive)
+        one.run(f"""
+            mkdir '{ODD}' /srv/backups
+            nvstore cluster init --meta 127.0.0.1
+            echo 'backup_directory = "/srv/backups"' >>/etc/nvstore/meta.toml
+            echo 'backup_every = "1s"' >>/etc/nvstore/meta.toml
+            nvstore device format /dev/ours
+            nvstore device format '{ODD}/image' --size 64M
+        """)
+        devices = json.dumps(["/dev/ours", f"{ODD}/image", "/dev/blank"])
+        one.write("/etc/nvstore/storage.toml", f'node = "one"\ndevices = {devices}\n')
+        one.run(f"""
+            nvstore systemd install --now
+            nvstore volume create data --copies 1
+            nvstore volume create my-vm --copies 1 --block --size 8M
+            systemctl enable --now {NBD}
+        """)
+        yield one
+
+
+def pids(host):
+    return [host.show(unit, "MainPID") for unit in SERVICES]
+
+
+def await_successors(host, earlier):
+    for unit, pid in zip(SERVICES, earlier, strict=True):
+        eventually(
+            lambda unit=unit, pid=pid: (
+                host.show(unit, "MainPID") not in ("0", pid)
+                and host.show(unit, "ActiveState") == "active"
+            ),
+            within_s=90,
+        )
+    assert (
+        host.run("nbdinfo --size 'nbd+unix:///?socket=/run/nvstore-nbd/my-vm.sock'") == "8388608\n"
+    )
+
+
+def messages(host, *matches):
+    return "\n".join(str(entry["MESSAGE"]) for entry in host.journal(*matches))
+
+
+def test_the_units_verify(host):
+    assert host.run(f"systemd-analyze verify --recursive-errors=no {' '.join(SERVICES)}") == ""
+    assert host.run("systemd-analyze verify --recursive-errors=no nvstore.target") == ""
+
+
+def test_a_service_has_its_own_devices_and_places_alone(host):
+    served = {device["path"] for device in json.loads(host.run("nvstore device list --json"))}
+    assert len(served) == 2
+    assert host.run("stat -c %U /dev/ours /dev/blank").split() == ["nvstore", "root"]
+    assert host.run("stat -c %a /etc/nvstore/cluster.toml") == "600\n"
+    meta, storage, _ = pids(host)
+    for pid in pids(host):
+        assert host.run(f"stat -c %U /proc/{pid}/task") == "nvstore\n"
+        assert "CapBnd:\t0000000000000000" in host.run(f"cat /proc/{pid}/status")
+    for pid, path in ((storage, "/var/lib/nvstore/x"), (meta, "/etc/nvstore/meta.toml")):
+        assert "Read-only" in host.run(f"nsenter -t {pid} -m touch {path}", status=1)
+    host.run(f"nsenter -t {meta} -m test ! -e /dev/ours")
+    eventually(lambda: list(host.path("/srv/backups").glob("meta-*.backup")))
+
+
+def test_the_journal_gets_priorities_and_no_secret(host):
+    complaints = messages(host, "-u", STORAGE, "-p", "err")
+    assert "/dev/blank is left out" in complaints
+    assert "listens on" not in complaints
+    assert "node one listens on 0.0.0.0:7421" in messages(host, "-u", STORAGE).splitlines()
+    key = host.run("grep '^key' /etc/nvstore/cluster.toml").split('"')[1]
+    assert key not in messages(host) + host.run("cat /proc/*/cmdline || true")
+
+
+def test_services_restart_after_a_kill_and_after_a_hang(host):
+    earlier = pids(host)
+    impatient = "/run/systemd/system/nvstore-.service.d/watchdog.conf"
+    host.write(impatient, "[Service]\nWatchdogSec=3s\n")
+    host.run(f"systemctl daemon-reload; kill -KILL {' '.join(earlier)}")
+    await_successors(host, earlier)
+
+    earlier = pids(host)
+    stamps = [host.show(unit, "WatchdogTimestampMonotonic") for unit in SERVICES]
+    for unit, stamp in zip(SERVICES, stamps, strict=True):
+        eventually(lambda u=unit, s=stamp: host.show(u, "WatchdogTimestampMonotonic") != s)
+    host.run(f"kill -STOP {' '.join(earlier)}")
+    eventually(lambda: messages(host).count("Watchdog timeout") >= len(SERVICES))
+    host.run(f"rm {impatient}; systemctl daemon-reload")
+    await_successors(host, earlier)
+    assert "most recent call first" in messages(host, "-u", META)
+
+
+def test_a_mount_waits_for_the_cluster_at_boot_and_stops_first_at_shutdown(host):
+    # The volume's name is also a directory of the root, where systemd runs `mount`.
+    host.write("/etc/fstab", "data /data nvstore _netdev,nofail 0 0\n")
+    host.write("/etc/systemd/system/wire.service", NETWORK)
+    host.read_fstab()
+    host.run(f"systemctl stop nvstore.target {' '.join(SERVICES)}; systemctl start wire")
+    host.run("systemctl start --no-block data.mount")
+    eventually(lambda: "fuse.serving" in host.run("cat /proc/*/cmdline || true"))
+    host.run("systemctl start nvstore.target data.mount")
+    host.run("echo kept >/data/file; mount -a; setpriv --reuid nobody grep kept /data/file")
+
+    host.run("journalctl --sync; journalctl -q -n 1 --cursor-file /run/before")
+    stop = (
+        f"systemctl stop wire network.target remote-fs-pre.target data.mount {' '.join(SERVICES)}"
+    )
+    host.run(f"{stop}; journalctl --sync")
+    jobs = host.journal("--cursor-file", "/run/before", "JOB_TYPE=stop")
+    steps = [(job["UNIT"], job.get("JOB_RESULT")) for job in jobs if ".target" not in job["UNIT"]]
+    order = ("data.mount", NBD, STORAGE, META, "wire.service")
+    assert steps == [(unit, result) for unit in order for result in (None, "done")]
+    assert {host.show(unit, "Result") for unit in order} == {"success"}
+
+    host.run("ip link set lo up; systemctl start nvstore.target")
+    assert host.run("nvstore cp data:/file /dev/stdout") == "kept\n"
+
+
+def test_the_mount_helper_takes_what_mount_gives(host):
+    host.run("""
+        mkdir -p /mnt/all /mnt/part
+        cd /
+        mount -t nvstore data /mnt/all -o cluster=/etc/nvstore/cluster.toml,_netdev
+        mkdir /mnt/all/sub; echo inside >/mnt/all/sub/file
+        mount -t nvstore data:/sub /mnt/part -o ro
+    """)
+    assert host.run("cat /mnt/part/file") == "inside\n"
+    assert "Read-only" in host.run("touch /mnt/part/other", status=1)
+    assert "unmount it" in host.run("mount -t nvstore data /mnt/all -o remount,ro", status=32)
+    assert "already mounted" in host.run("mount -t nvstore data /mnt/part", status=32)
+    host.run("umount /mnt/part /mnt/all")
+    assert "did you mean" in host.run("mount -t nvstore data /mnt/all -o bufer=1G", status=32)
+    assert host.run("mount -t nvstore absent /mnt/all", status=32).count("\n") == 1
+
+
+def test_doctor_sees_units_that_lag_behind_a_config_and_a_bad_fstab(host):
+    config = host.path("/etc/nvstore/meta.toml")
+    before = config.read_text()
+    host.write("/etc/fstab", "data /data nvstore defaults 0 0\n")
+    config.write_text(before.replace("/srv/backups", "/srv"))
+    try:
+        report = host.run("nvstore doctor --json 2>/dev/null", status=1)
+        assert "holds other files" in host.run("nvstore systemd install", status=1)
+    finally:
+        config.write_text(before)
+    verdicts = {found["check"]: found["verdict"] for found in json.loads(report)["checks"]}
+    assert verdicts.items() >= {"units": "warn", "fstab /data": "fail", META: "ok"}.items()
+    assert verdicts["storage config"] == "fail"
+    assert host.run("stat -c %U /srv") == "root\n"
+
+
+def test_an_install_keeps_what_was_disabled_and_uninstall_leaves_only_the_configs():
+    with Host("two") as host:
+        host.run("mkdir /image; nvstore systemd install --root /image")
+        host.run("grep -q ^nvstore: /image/etc/passwd; ! grep -q ^nvstore: /etc/passwd")
+        assert host.run(f"systemctl --root /image is-enabled {META}") == "enabled\n"
+        host.run(f"systemctl --root /image disable {META}; nvstore systemd install --root /image")
+        assert host.run(f"systemctl --root /image is-enabled {META}", status=1) == "disabled\n"
+
+        host.run("nvstore cluster init --meta 127.0.0.1; nvstore systemd install --now")
+        pid = host.show(META, "MainPID")
+        host.run(f"nvstore systemd uninstall; test ! -e /proc/{pid}")
+        assert host.run("find /etc /sbin -name '*nvstore*'") == "/etc/nvstore\n"

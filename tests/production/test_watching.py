@@ -1,0 +1,103 @@
+"""`nvstore top`, `client` and `doctor`."""
+
+import fcntl
+import json
+import os
+import pty
+import struct
+import termios
+from dataclasses import replace
+
+import pytest
+
+from nvstore.base.address import Address
+from nvstore.base.cluster_file import ClusterFile
+from nvstore.base.errors import CheckpointAborted
+from nvstore.base.version import VERSION
+from tests.rig import kill
+
+
+def clients_of(cli, volume, kind):
+    listed = json.loads(cli("client", "list", "--json"))
+    return [one for one in listed if (one["volume"], one["kind"]) == (volume.name, kind)]
+
+
+def test_top_shows_an_open_round_and_the_traffic_of_each_node(cli, volume):
+    with (
+        pytest.raises(CheckpointAborted),
+        volume.checkpoint("/run/step\x1b[2J", rank=0, world_size=2, attempt="a") as checkpoint,
+    ):
+        watching = cli.start("top", "--json", "--interval", "0.5")
+        while watching.poll() is None:
+            volume.write("/load", bytes(1 << 18))
+        view, text = json.load(watching.stdout), cli("top", "--interval", "0.1")
+        checkpoint.write("file", b"x")
+        (own,) = clients_of(cli, volume, "library")
+        cli("client", "evict", own["id"], "--yes")
+    (seen,) = [one for one in view["rounds"] if one["volume"] == volume.name]
+    assert (seen["joined"], seen["world_size"]) == (1, 2)
+    assert sum(node["rates"]["write_bytes_per_s"] for node in view["nodes"]) > 0
+    assert view["meta"]["rates"]["requests_per_s"] > 0
+    assert r"step\x1b[2J" in text
+    assert "\x1b" not in text
+
+
+def test_top_fits_a_terminal_and_gives_it_back(cli, volume):
+    ours, theirs = pty.openpty()
+    with open(ours, "r+b", buffering=0) as terminal, open(theirs, "rb") as other_end:
+        fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 14, 100, 0, 0))
+        modes = termios.tcgetattr(other_end)
+        watching = cli.start(
+            "top", "--interval=0.1", stdin=theirs, stdout=theirs, env={"LINES": ""}
+        )
+        shown = b""
+        while shown.count(b"\x1b[H") < 3:
+            shown += terminal.read(1 << 16)
+        terminal.write(b"q")
+        while b"\x1b[?1049l" not in shown:
+            shown += terminal.read(1 << 16)
+        assert watching.wait() == 0
+        assert termios.tcgetattr(other_end) == modes
+    frame = shown.split(b"\x1b[H")[2]
+    assert frame.count(b"\n") < 14
+    assert b"and 2 more" in frame
+
+
+def test_an_evicted_mount_loses_its_locks_and_stays_out(cli, volume, mount_volume):
+    evicted, other = mount_volume(), mount_volume()
+    with open(evicted / "lock", "wb") as held, open(other / "lock", "rb") as wanted:
+        fcntl.flock(held, fcntl.LOCK_EX)
+        (client,) = [one for one in clients_of(cli, volume, "mount") if one["locks"]]
+        assert (client["place"], client["version"]) == (str(evicted), VERSION)
+        assert "--yes" in cli.fails("client", "evict", client["id"])
+        with pytest.raises(BlockingIOError):
+            fcntl.flock(wanted, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        cli("client", "evict", client["id"], "--yes")
+        fcntl.flock(wanted, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        with pytest.raises(OSError, match=r"denied|Input/output"):
+            os.mkdir(evicted / "later")
+        with pytest.raises(OSError, match=r"denied|Input/output"):
+            held.close()
+    assert [one["place"] for one in clients_of(cli, volume, "mount")] == [str(other)]
+    assert "no client" in cli.fails("client", "evict", client["id"], "--yes")
+    assert "not a client's id" in cli.fails("client", "evict", "-1".zfill(16), status=2)
+
+
+def test_doctor_names_a_dead_node_a_dead_mount_and_an_open_key(cli, own_cluster, tmp_path):
+    cluster = own_cluster(nodes=2, size="64M")
+
+    def verdicts(path):
+        output, _ = cli.start("doctor", "--json", "--cluster", path).communicate()
+        return {found["check"]: found["verdict"] for found in json.loads(output)["checks"]}
+
+    directory = cluster.mount(cluster.new_volume(copies=1))
+    checks = ("cluster file", "metadata", "node node1", "node node2", f"mount {directory}")
+    assert [*map(verdicts(cluster.path).get, checks)] == ["ok"] * 5
+
+    cluster.kill("node2")
+    kill(cluster.mount_pid(directory))
+    file = ClusterFile.load(cluster.path)
+    replace(file, meta=(Address("127.0.0.1", 1), *file.meta)).save(tmp_path / "open.toml")
+    (tmp_path / "open.toml").chmod(0o644)
+    found = verdicts(tmp_path / "open.toml")
+    assert [*map(found.get, checks)] == ["fail", "warn", "ok", "fail", "fail"]
