@@ -47,6 +47,7 @@ mkdir old
 pivot_root . old
 umount --lazy /old
 rmdir /old
-exec env -i container=other SYSTEMD_UNIT_PATH=/etc/systemd/system:/run/systemd/system:/etc/base \
+exec env -i container=other \
+    SYSTEMD_UNIT_PATH=/etc/systemd/system:/run/systemd/system:/run/fstab:/etc/base \
     setpriv --bounding-set -sys_time,-sys_module,-sys_boot,-syslog,-audit_control,-audit_read \
     /usr/lib/systemd/systemd --unit=multi-user.target

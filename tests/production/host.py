@@ -16,6 +16,12 @@ from tests.rig import eventually, kill, require
 ROOT = Path(__file__).parents[2]
 PYTHON = "/usr/bin/python{}.{}".format(*sys.version_info)
 """A service user cannot run the tests' own Python, which may be in root's home."""
+RELOAD = """
+mkdir -p /run/fstab; rm -rf /run/fstab/*
+/opt/fstab-generator /run/fstab{,,}
+systemctl daemon-reload
+"""
+"""A host has no generators, so it does by hand what a reload would do with fstab."""
 
 _PATH = "/usr/local/bin:/opt/nvstore/bin:/usr/sbin:/usr/bin:/sbin"
 _FSTAB_GENERATOR = Path("/usr/lib/systemd/system-generators/systemd-fstab-generator")
@@ -104,10 +110,6 @@ class Host:
     def journal(self, *matches):
         lines = self.run(f"journalctl -q -o json {shlex.join(matches)}").splitlines()
         return [json.loads(line) for line in lines]
-
-    def read_fstab(self):
-        """The host has no generators, so it does by hand what a reload would."""
-        self.run("/opt/fstab-generator /run/systemd/system{,,}; systemctl daemon-reload")
 
     def _tail(self):
         return self.start("journalctl -q -n 40").communicate()[0]

@@ -7,20 +7,38 @@ import subprocess
 import sys
 from contextlib import ExitStack
 
+import pytest
+
 from tests.production.host import ROOT
 from tests.rig import eventually
 
 RANKS = 2
+TRAINER = """
+import itertools, os, nvstore, sys
+name, _, run = sys.argv[1].partition(":")
+volume = nvstore.connect().volume(name)
+for step in itertools.count():
+    shard = os.urandom(1 << 20)
+    with volume.checkpoint(f"{run}/step-{step}", attempt="only", keep=2) as checkpoint:
+        checkpoint.write(f"rank{checkpoint.rank}", shard)
+    assert volume.open(f"{run}/step-{step}/rank{checkpoint.rank}", "rb").read() == shard
+    print("saved step", step, flush=True)
+"""
+"""Always within a round, and spared the import of PyTorch."""
+JOBS = {"library": ["-c", TRAINER]}
+if os.environ.get("NVSTORE_FULL_SIZE"):
+    JOBS["pytorch"] = [ROOT / "examples/train.py", "--steps=1000000"]
 
 
-def test_every_daemon_restarts_in_turn_under_a_training_run(own_cluster, tmp_path):
+@pytest.mark.parametrize("job", JOBS)
+def test_every_daemon_restarts_in_turn_under_a_training_run(job, own_cluster, tmp_path):
     cluster = own_cluster(size="256M")
     volume = cluster.new_volume()
     directory = cluster.mount(volume)
     with socket.create_server(("127.0.0.1", 0)) as probe:
         place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
     environment = os.environ | place | {"NVSTORE_CLUSTER": str(cluster.path)}
-    command = [sys.executable, ROOT / "examples/train.py", f"{volume.name}:/run", "--steps=1000000"]
+    command = [sys.executable, *JOBS[job], f"{volume.name}:/run"]
     # Beside the job, a program that checks every write to a mount.
     script = 'i=0; while echo $((i += 1)) >>"$0" && sync "$0"; do sleep 0.02; done'
     output = tmp_path / "output"
@@ -41,7 +59,7 @@ def test_every_daemon_restarts_in_turn_under_a_training_run(own_cluster, tmp_pat
                 return output.read_text().count("saved step")
 
             before = saves()
-            eventually(lambda: saves() > before, within_s=120)
+            eventually(lambda: saves() > before + RANKS, within_s=120)
 
         running = [launch(command, RANK=str(rank), WORLD_SIZE=str(RANKS)) for rank in range(RANKS)]
         await_a_checkpoint()

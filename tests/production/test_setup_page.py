@@ -5,14 +5,15 @@ import json
 import os
 import re
 import subprocess
+import time
 
 import pytest
 
-from tests.production.host import ROOT, Host, join
+from tests.production.host import RELOAD, ROOT, Host, join
 from tests.rig import eventually
 
 pytestmark = [
-    pytest.mark.skipif(not os.environ.get("NVSTORE_SETUP_PAGE"), reason="set NVSTORE_SETUP_PAGE=1"),
+    pytest.mark.skipif(not os.environ.get("NVSTORE_FULL_SIZE"), reason="set NVSTORE_FULL_SIZE=1"),
     pytest.mark.timeout(900),
 ]
 
@@ -46,9 +47,7 @@ def test_the_page_makes_a_cluster_that_boots_in_any_order(plug_in, tmp_path):
                 act_remotely(said, "", hosts)
                 continue
             for host in map(hosts.get, where.split(", ")):
-                reload = "/opt/fstab-generator /run/systemd/system{,,}; systemctl daemon-reload"
-                said = host.run(REMOTE + script.replace("systemctl daemon-reload", reload))
-                print(said)
+                said = host.run(REMOTE + script.replace("systemctl daemon-reload", RELOAD))
                 act_remotely(said, host.path(""), hosts)
 
         gpu1.run("head -c 20M /dev/urandom >/tmp/data; cp /tmp/data /mnt/train")
@@ -64,7 +63,7 @@ def test_the_page_makes_a_cluster_that_boots_in_any_order(plug_in, tmp_path):
         gpu1.run("systemctl start --no-block /mnt/train")
         for host in (store2, store1):
             host.run("systemctl start multi-user.target")
-        subprocess.run(["sleep", "12"], check=True)  # Longer than a mount waits by default.
+        time.sleep(12)  # Longer than a mount waits by default.
         meta1.run("systemctl start multi-user.target")
         eventually(lambda: gpu1.show("/mnt/train", "ActiveState") == "active")
         gpu1.run("cmp /tmp/data /mnt/train/data; cp /tmp/data /mnt/train/second")

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.production.host import Host
+from tests.production.host import RELOAD, Host
 from tests.rig import eventually
 
 META, STORAGE, NBD = "nvstore-meta.service", "nvstore-storage.service", "nvstore-nbd@my-vm.service"
@@ -118,7 +118,7 @@ def test_a_mount_waits_for_the_cluster_at_boot_and_stops_first_at_shutdown(host)
     # The volume's name is also a directory of the root, where systemd runs `mount`.
     host.write("/etc/fstab", "data /data nvstore _netdev,nofail 0 0\n")
     host.write("/etc/systemd/system/wire.service", NETWORK)
-    host.read_fstab()
+    host.run(RELOAD)
     host.run(f"systemctl stop nvstore.target {' '.join(SERVICES)}; systemctl start wire")
     host.run("systemctl start --no-block data.mount")
     eventually(lambda: "fuse.serving" in host.run("cat /proc/*/cmdline || true"))
@@ -157,7 +157,10 @@ def test_the_mount_helper_takes_what_mount_gives(host):
     assert host.run("mount -t nvstore absent /mnt/all", status=32).count("\n") == 1
 
 
-def test_doctor_sees_units_that_lag_behind_a_config_and_a_bad_fstab(host):
+def test_doctor_sees_stale_units_a_bad_fstab_and_a_dead_mount(host):
+    host.write("/etc/fstab", "data /data nvstore _netdev 0 0\n")
+    host.run(RELOAD)
+    host.run("systemctl start /data; systemctl kill -s KILL data.mount")
     config = host.path("/etc/nvstore/meta.toml")
     before = config.read_text()
     host.write("/etc/fstab", "data /data nvstore defaults 0 0\n")
@@ -169,7 +172,8 @@ def test_doctor_sees_units_that_lag_behind_a_config_and_a_bad_fstab(host):
         config.write_text(before)
     verdicts = {found["check"]: found["verdict"] for found in json.loads(report)["checks"]}
     assert verdicts.items() >= {"units": "warn", "fstab /data": "fail", META: "ok"}.items()
-    assert verdicts["storage config"] == "fail"
+    assert verdicts["storage config"] == verdicts["mount /data"] == "fail"
+    host.run("systemctl restart /data; ls /data; systemctl stop /data")
     assert host.run("stat -c %U /srv") == "root\n"
 
 

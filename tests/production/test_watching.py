@@ -4,6 +4,7 @@ import fcntl
 import json
 import os
 import pty
+import socket
 import struct
 import termios
 from dataclasses import replace
@@ -14,7 +15,7 @@ from nvstore.base.address import Address
 from nvstore.base.cluster_file import ClusterFile
 from nvstore.base.errors import CheckpointAborted
 from nvstore.base.version import VERSION
-from tests.rig import kill
+from nvstore_client.cli import cluster_checks
 
 
 def clients_of(cli, volume, kind):
@@ -83,21 +84,24 @@ def test_an_evicted_mount_loses_its_locks_and_stays_out(cli, volume, mount_volum
     assert "not a client's id" in cli.fails("client", "evict", "-1".zfill(16), status=2)
 
 
-def test_doctor_names_a_dead_node_a_dead_mount_and_an_open_key(cli, own_cluster, tmp_path):
+def test_doctor_names_a_dead_node_a_dead_address_and_an_open_key(
+    own_cluster, monkeypatch, tmp_path
+):
     cluster = own_cluster(nodes=2, size="64M")
 
     def verdicts(path):
-        output, _ = cli.start("doctor", "--json", "--cluster", path).communicate()
-        return {found["check"]: found["verdict"] for found in json.loads(output)["checks"]}
+        monkeypatch.setenv("NVSTORE_CLUSTER", str(path))
+        found = {finding.check: finding.verdict for finding in cluster_checks.run()}
+        return [*map(found.get, ("cluster file", "metadata", "node node1", "node node2"))]
 
-    directory = cluster.mount(cluster.new_volume(copies=1))
-    checks = ("cluster file", "metadata", "node node1", "node node2", f"mount {directory}")
-    assert [*map(verdicts(cluster.path).get, checks)] == ["ok"] * 5
-
+    assert verdicts(cluster.path) == ["ok"] * 4
     cluster.kill("node2")
-    kill(cluster.mount_pid(directory))
-    file = ClusterFile.load(cluster.path)
-    replace(file, meta=(Address("127.0.0.1", 1), *file.meta)).save(tmp_path / "open.toml")
-    (tmp_path / "open.toml").chmod(0o644)
-    found = verdicts(tmp_path / "open.toml")
-    assert [*map(found.get, checks)] == ["fail", "warn", "ok", "fail", "fail"]
+    file, other = ClusterFile.load(cluster.path), tmp_path / "other.toml"
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        replace(file, meta=(Address(*closed.getsockname()), *file.meta)).save(other)
+        other.chmod(0o644)
+        assert verdicts(other) == ["fail", "warn", "ok", "fail"]
+    replace(file, key=bytes(32)).save(other)
+    assert verdicts(other) == ["ok", "fail", None, None]
+    cluster.up()
