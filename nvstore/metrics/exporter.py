@@ -48,7 +48,8 @@ async def export(
             found = [info, *process.collect(), *(await more() if more else ())]
             found += families.of_requests("request", "requests served", tallies.requests)
             found += families.of_requests("call", "requests made", tallies.calls)
-            return generate_latest(_Scrape(found))
+            # With thousands of devices this takes long enough to hold up requests.
+            return await trio.to_thread.run_sync(generate_latest, _Scrape(found))
 
     try:
         listener = await TcpNetwork().listen(address)

@@ -13,8 +13,10 @@ from pathlib import Path
 import pytest
 
 from nvstore.base.errors import CheckpointAborted, NotFound
+from nvstore_client.cli import cluster_checks
 from nvstore_client.cli.local_daemon import free_addresses
 from tests.block.rig import Export
+from tests.postgres import shared
 from tests.production.host import ROOT
 from tests.rig import eventually, require
 
@@ -35,6 +37,15 @@ def promtool(*arguments, **options):
 def fetch(address, path):
     with DIRECT.open(f"http://{address}{path}") as response:
         return response.read()
+
+
+def stop_to_add_metrics(cluster, daemons, ports):
+    addresses = [next(ports) for _ in daemons]
+    for name, address in zip(daemons, addresses, strict=True):
+        with (cluster.directory / f"{name}.toml").open("a") as config:
+            config.write(f'metrics = "{address}"\n')
+    cluster.kill(*daemons)
+    return addresses
 
 
 @contextlib.contextmanager
@@ -63,13 +74,8 @@ def prometheus(directory, address, targets):
 def test_prometheus_sees_the_work_and_a_stopped_daemon(own_cluster, tmp_path):
     cluster = own_cluster(size="128M")
     ports = free_addresses([])
-    daemons = {name: next(ports) for name in ("meta1", *cluster.nodes)}
+    meta, *nodes = stop_to_add_metrics(cluster, ("meta1", *cluster.nodes), ports)
     own, of_mount, of_export = next(ports), next(ports), next(ports)
-    for name, address in daemons.items():
-        with (cluster.directory / f"{name}.toml").open("a") as config:
-            config.write(f'metrics = "{address}"\n')
-    cluster.kill(*daemons)
-    meta, *nodes = daemons.values()
     queries = [
         target["expr"]
         for panel in json.loads((SHIPPED / "dashboard.json").read_text())["panels"]
@@ -106,7 +112,7 @@ def test_prometheus_sees_the_work_and_a_stopped_daemon(own_cluster, tmp_path):
         def firing():
             return {found["metric"]["alertname"] for found in query('ALERTS{alertstate="firing"}')}
 
-        eventually(lambda: number("up") == len(daemons) + 2, within_s=60)
+        eventually(lambda: number("up") == len(nodes) + 3, within_s=60)
         with contextlib.suppress(AssertionError):
             eventually(lambda: not without_data(), within_s=60)
         assert without_data() == []
@@ -134,6 +140,24 @@ def test_prometheus_sees_the_work_and_a_stopped_daemon(own_cluster, tmp_path):
         cluster.kill("meta1")
         eventually(lambda: "NvstoreNoActiveMetadataServer" in firing())
         cluster.up()
+
+
+def test_only_the_active_server_reports_the_cluster(own_cluster, monkeypatch):
+    cluster = own_cluster(nodes=1, size="64M", database=shared().new_database(), meta_servers=2)
+    addresses = stop_to_add_metrics(cluster, ("meta1", "meta2"), free_addresses([]))
+    cluster.up()
+
+    def pages():
+        found = [fetch(address, "/metrics") for address in addresses]
+        return [page for page in found if b"nvstore_meta_active 1" in page] and found
+
+    standby, active = sorted(eventually(pages), key=lambda page: b"meta_active 1" in page)
+    assert b"nvstore_meta_active 0" in standby
+    assert b"nvstore_capacity_bytes" in active
+    assert b"nvstore_capacity_bytes" not in standby
+    monkeypatch.setenv("NVSTORE_CLUSTER", str(cluster.path))
+    (found,) = [finding for finding in cluster_checks.run() if finding.check == "metadata"]
+    assert (found.verdict, "standing by" in found.detail) == ("ok", True)
 
 
 def test_promtool_accepts_the_rules_and_they_fire_when_they_should():

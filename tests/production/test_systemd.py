@@ -180,12 +180,16 @@ def test_doctor_sees_stale_units_a_bad_fstab_and_a_dead_mount(host):
 def test_an_install_keeps_what_was_disabled_and_uninstall_leaves_only_the_configs():
     with Host("two") as host:
         host.run("mkdir /image; nvstore systemd install --root /image")
-        host.run("grep -q ^nvstore: /image/etc/passwd; ! grep -q ^nvstore: /etc/passwd")
+        host.run("grep -q ^nvstore: /image/etc/passwd")
+        host.run("grep -q ^nvstore: /etc/passwd", status=1)
         assert host.run(f"systemctl --root /image is-enabled {META}") == "enabled\n"
         host.run(f"systemctl --root /image disable {META}; nvstore systemd install --root /image")
         assert host.run(f"systemctl --root /image is-enabled {META}", status=1) == "disabled\n"
 
-        host.run("nvstore cluster init --meta 127.0.0.1; nvstore systemd install --now")
+        host.run("rm -r /image/sbin; ln -s /sbin /image/sbin")
+        assert "out of the image" in host.run("nvstore systemd install --root /image", status=1)
+
+        host.run("nvstore cluster init --meta 127.0.0.1 --tls; nvstore systemd install --now")
         pid = host.show(META, "MainPID")
         host.run(f"nvstore systemd uninstall; test ! -e /proc/{pid}")
         assert host.run("find /etc /sbin -name '*nvstore*'") == "/etc/nvstore\n"

@@ -88,9 +88,10 @@ async def _reach(endpoint: Endpoint, what: str, addresses: Sequence[Address]) ->
     causes = "; ".join(problems.values())
     if not reached:
         return Finding(what, Verdict.FAIL, f"{causes}; check its daemon, its key and any firewall")
-    if problems:
+    if not all("is a standby" in problem for problem in problems.values()):
         return Finding(what, Verdict.WARN, f"answers at {reached}, but {causes}")
-    return Finding(what, Verdict.OK, f"answers at {reached}")
+    standbys = f"; standing by at {', '.join(map(str, problems))}" * bool(problems)
+    return Finding(what, Verdict.OK, f"answers at {reached}{standbys}")
 
 
 async def _compare(meta: Channel) -> list[Finding]:

@@ -113,7 +113,8 @@ def _require_reachable(configured: list[str]) -> None:
             f"the user {units.USER} cannot run nvstore with {printable(sys.executable)};"
             " install both under /opt, with the system's Python and a umask of 022"
         )
-    for path in (path for role in configured for path in units.writable_paths(_HOST, role)):
+    written = (path for role in configured for path in units.writable_paths(_HOST, role))
+    for path in (*map(units.config_of, configured), *written):
         if path.exists() and not _user_can("test", "-e", str(path)):
             raise AccessDenied(
                 f"the user {units.USER} cannot reach {printable(path)};"

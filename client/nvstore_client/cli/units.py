@@ -38,7 +38,10 @@ def is_booted() -> bool:
 
 
 def under(root: Path, path: Path) -> Path:
-    return root / path.relative_to("/")
+    inside = root / path.relative_to("/")
+    if not inside.parent.resolve().is_relative_to(root):
+        raise InvalidArgument(f"a link leads {quoted(inside)} out of the image; make it relative")
+    return inside
 
 
 def config_of(role: str) -> Path:

@@ -23,6 +23,8 @@ from nvstore_daemon.meta.db.transaction import Transaction
 from nvstore_daemon.meta.ops import leases
 from nvstore_daemon.meta.ops.once import Operation
 
+_EVICTION_NS = 90 * 86400 * 10**9
+"""For at least this long, an evicted client is refused a lease in the place of its old one."""
 _EXPORT = "NBD at "
 _CLIENTS = """
 SELECT id, coalesce((SELECT name FROM volumes WHERE volumes.id = leases.volume), ''),
@@ -54,6 +56,8 @@ def evict_client(tx: Transaction, request: EvictClient) -> Done:
     if LEASES.find(tx.db, "id = ? AND volume <> 0", request.id) is None:
         raise NotFound(f"there is no client {request.id:016x}; see `nvstore client list`")
     leases.end(tx, request.id, "was evicted")
+    tx.db.run("DELETE FROM evictions WHERE evicted_ns < ?", tx.now_ns - _EVICTION_NS)
+    tx.db.run("INSERT INTO evictions VALUES (?, ?)", request.id, tx.now_ns)
     return Done()
 
 
