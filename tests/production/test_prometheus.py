@@ -149,9 +149,9 @@ def test_only_the_active_server_reports_the_cluster(own_cluster, monkeypatch):
 
     def pages():
         found = [fetch(address, "/metrics") for address in addresses]
-        return [page for page in found if b"nvstore_meta_active 1" in page] and found
+        return [page for page in found if b"meta_active 1.0" in page] and found
 
-    standby, active = sorted(eventually(pages), key=lambda page: b"meta_active 1" in page)
+    standby, active = sorted(eventually(pages), key=lambda page: b"meta_active 1.0" in page)
     assert b"nvstore_meta_active 0" in standby
     assert b"nvstore_capacity_bytes" in active
     assert b"nvstore_capacity_bytes" not in standby

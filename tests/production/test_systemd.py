@@ -126,15 +126,18 @@ def test_a_mount_waits_for_the_cluster_at_boot_and_stops_first_at_shutdown(host)
     host.run("echo kept >/data/file; mount -a; setpriv --reuid nobody grep kept /data/file")
 
     host.run("journalctl --sync; journalctl -q -n 1 --cursor-file /run/before")
-    stop = (
-        f"systemctl stop wire network.target remote-fs-pre.target data.mount {' '.join(SERVICES)}"
-    )
-    host.run(f"{stop}; journalctl --sync")
+    # As at shutdown, one transaction stops them all, and only their own ordering is in it.
+    stopping = f"wire.service network.target remote-fs-pre.target data.mount {' '.join(SERVICES)}"
+    host.write("/run/systemd/system/off.target", f"[Unit]\nConflicts={stopping}\n")
+    host.run("systemctl start off.target")
+    eventually(lambda: host.show("wire", "ActiveState") == "inactive")
+    host.run("journalctl --sync")
     jobs = host.journal("--cursor-file", "/run/before", "JOB_TYPE=stop")
     steps = [(job["UNIT"], job.get("JOB_RESULT")) for job in jobs if ".target" not in job["UNIT"]]
     order = ("data.mount", NBD, STORAGE, META, "wire.service")
     assert steps == [(unit, result) for unit in order for result in (None, "done")]
     assert {host.show(unit, "Result") for unit in order} == {"success"}
+    assert "remains running" not in messages(host, "-u", "data.mount")
 
     host.run("ip link set lo up; systemctl start nvstore.target")
     assert host.run("nvstore cp data:/file /dev/stdout") == "kept\n"
@@ -152,7 +155,9 @@ def test_the_mount_helper_takes_what_mount_gives(host):
     assert "Read-only" in host.run("touch /mnt/part/other", status=1)
     assert "unmount it" in host.run("mount -t nvstore data /mnt/all -o remount,ro", status=32)
     assert "already mounted" in host.run("mount -t nvstore data /mnt/part", status=32)
-    host.run("umount /mnt/part /mnt/all")
+    assert "in use by" in host.run("cd /mnt/all; umount /mnt/all", status=32)
+    host.run("cd /mnt/part; umount --lazy /mnt/part; cd /; umount /mnt/all")
+    assert "/mnt" not in host.run("cat /proc/self/mounts")
     assert "did you mean" in host.run("mount -t nvstore data /mnt/all -o bufer=1G", status=32)
     assert host.run("mount -t nvstore absent /mnt/all", status=32).count("\n") == 1
 

@@ -81,7 +81,7 @@ def test_an_evicted_mount_loses_its_locks_and_stays_out(cli, volume, mount_volum
             held.close()
     assert [one["place"] for one in clients_of(cli, volume, "mount")] == [str(other)]
     assert "no client" in cli.fails("client", "evict", client["id"], "--yes")
-    assert "not a client's id" in cli.fails("client", "evict", "-1".zfill(16), status=2)
+    assert "not a client's id" in cli.fails("client", "evict", "f" * 16, status=2)
 
 
 def test_doctor_names_a_dead_node_a_dead_address_and_an_open_key(

@@ -25,8 +25,8 @@ def mount(
             "-o",
             metavar="OPTIONS",
             help="With commas: ro, allow_other, subdir=PATH, buffer=SIZE, io_timeout=DURATION,"
-            " connect_timeout=DURATION, local_locks, cluster=FILE, log=FILE, force (take over a"
-            " block volume), and the usual flags such as noexec.",
+            " connect_timeout=DURATION, local_locks, cluster=FILE, log=FILE, metrics=HOST:PORT,"
+            " force (take over a block volume), and the usual flags such as noexec.",
         ),
     ] = None,
     foreground: Annotated[

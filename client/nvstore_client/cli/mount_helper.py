@@ -1,4 +1,4 @@
-"""What `mount -t nvstore` runs, as `mount.nvstore SOURCE DIR [-sfnv] [-o OPTIONS]`."""
+"""What mount(8) and umount(8) run for a file system of this type."""
 
 import getopt
 import os
@@ -14,25 +14,39 @@ from nvstore_client.fuse.options import MountOptions
 _USAGE, _FAILURE = 1, 32  # As mount(8) has them.
 
 
-def main(arguments: list[str]) -> int:
+def main(command: str, *arguments: str) -> int:
     try:
-        flags, words = getopt.gnu_getopt(arguments, "sfnvo:t:")
-        source, directory = words
-    except (getopt.GetoptError, ValueError):
-        print("usage: mount -t nvstore VOLUME[@SNAPSHOT][:/PATH] DIR [-o OPTIONS]", file=sys.stderr)
+        (_run_mount if command == "mount" else _run_umount)(list(arguments))
+    except getopt.GetoptError as error:
+        print(f"{command}.nvstore: {printable(error.msg)}; see {command}(8)", file=sys.stderr)
         return _USAGE
-    try:
-        volume, options = _translate(source, [value for flag, value in flags if flag == "-o"])
-        if ("-f", "") in flags:
-            MountOptions.parse(options)
-        else:
-            _mount(volume, Path(directory), options)
     except OSError as error:
-        print(f"mount.nvstore: {printable(describe(error))}", file=sys.stderr)
+        print(f"{command}.nvstore: {printable(describe(error))}", file=sys.stderr)
         return _FAILURE
     except KeyboardInterrupt:
         return _FAILURE
     return 0
+
+
+def _run_mount(arguments: list[str]) -> None:
+    flags, words = getopt.gnu_getopt(arguments, "sfnvo:t:")
+    if len(words) != 2:
+        raise getopt.GetoptError("give VOLUME[@SNAPSHOT][:/PATH] and a directory")
+    volume, options = _translate(words[0], [value for flag, value in flags if flag == "-o"])
+    if ("-f", "") in flags:
+        MountOptions.parse(options)
+    else:
+        _mount(volume, Path(words[1]), options)
+
+
+def _run_umount(arguments: list[str]) -> None:
+    """Return once the process has ended its lease, which it cannot do after the network stops."""
+    flags, words = getopt.gnu_getopt(arguments, "flnrvN:t:")
+    if len(words) != 1:
+        raise getopt.GetoptError("give a mount point")
+    if any(flag in ("-f", "-l", "-N") for flag, _ in flags):
+        os.execvp("umount", ["umount", "--internal-only", "--no-canonicalize", *arguments])
+    mounting.unmount(Path(words[0]))
 
 
 def _mount(volume: str, directory: Path, options: str) -> None:
@@ -79,4 +93,4 @@ def _is_run_by_systemd() -> bool:
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    sys.exit(main(*sys.argv[1:]))

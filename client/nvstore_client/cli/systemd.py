@@ -79,7 +79,7 @@ def uninstall(root: Root = "/", as_json: Json = False) -> None:
     installed = [
         *(units.UNIT_DIRECTORY / name for name in units.UNITS),
         *map(units.drop_in_of, units.DAEMONS),
-        *(units.USER_FILE, units.MOUNT_HELPER),
+        *(units.USER_FILE, units.MOUNT_HELPER, units.UNMOUNT_HELPER),
     ]
     found = [*links, *filter(os.path.lexists, (units.under(top, path) for path in installed))]
     for path in found:

@@ -20,6 +20,7 @@ UNITS = (*DAEMONS.values(), "nvstore-nbd@.service", TARGET)
 UNIT_DIRECTORY = Path("/etc/systemd/system")
 USER_FILE = Path("/etc/sysusers.d/nvstore.conf")
 MOUNT_HELPER = Path("/sbin/mount.nvstore")
+UNMOUNT_HELPER = Path("/sbin/umount.fuse.nvstore")
 
 _PROGRAM = re.compile(r"^(Exec\w+=\+?)(nvstored?) ", re.MULTILINE)
 _MODULES = {"nvstored": nvstored.MODULE, "nvstore": "nvstore_client.cli"}
@@ -54,13 +55,12 @@ def drop_in_of(role: str) -> Path:
 
 def wanted(root: Path) -> list[File]:
     """Return what should be installed, given the configs under `root`."""
-    python = f"{shlex.quote(sys.executable)} -P -m"
-    helper = f'#!/bin/sh\n{_NOTICE}exec {python} nvstore_client.cli.mount_helper "$@"\n'
     return [
         *(File(UNIT_DIRECTORY / name, _NOTICE + _with_programs(_shipped(name))) for name in UNITS),
         *(File(drop_in_of(role), _drop_in(writable_paths(root, role))) for role in DAEMONS),
         File(USER_FILE, _NOTICE + _shipped("nvstore.sysusers")),
-        File(MOUNT_HELPER, helper, 0o755),
+        File(MOUNT_HELPER, _helper("mount"), 0o755),
+        File(UNMOUNT_HELPER, _helper("umount"), 0o755),
     ]
 
 
@@ -79,6 +79,11 @@ def writable_paths(root: Path, role: str) -> list[Path]:
     database = config.get("database", str)
     paths = [] if "://" in database else [place(database).parent]
     return [*paths, *filter(None, [config.get("backup_directory", place, None)])]
+
+
+def _helper(command: str) -> str:
+    program = f"{shlex.quote(sys.executable)} -P -m nvstore_client.cli.mount_helper"
+    return f'#!/bin/sh\n{_NOTICE}exec {program} {command} "$@"\n'
 
 
 def _shipped(name: str) -> str:

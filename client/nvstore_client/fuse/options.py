@@ -5,11 +5,13 @@ import posixpath
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from nvstore.base.address import Address
 from nvstore.base.errors import InvalidArgument
 from nvstore.base.text import quoted
 from nvstore.base.units import parse_duration, parse_size
 from nvstore.fs.settings import DEFAULT_BUFFER_BYTES, DEFAULT_CONNECT_TIMEOUT_S, Settings
 from nvstore.protocol.limits import DEFAULT_IO_TIMEOUT_S
+from nvstore_client import monitoring
 
 _OPPOSITES = {"ro": "rw", "noexec": "exec", "nosuid": "suid", "nodev": "dev", "sync": "async"}
 _KERNEL_FLAGS = {*_OPPOSITES, *_OPPOSITES.values(), "allow_other", "dirsync"}
@@ -18,7 +20,7 @@ _IGNORED = {
     *("noatime", "relatime", "nodiratime", "default_permissions"),
 }
 _SWITCHES = ("local_locks", "force", "block")
-_VALUED = ("cluster", "subdir", "buffer", "io_timeout", "connect_timeout", "log")
+_VALUED = ("cluster", "subdir", "buffer", "io_timeout", "connect_timeout", "log", "metrics")
 
 
 @dataclass(slots=True)
@@ -33,6 +35,7 @@ class MountOptions:
     block: bool = False
     """Refuse a volume of files."""
     log: Path | None = None
+    metrics: Address | None = None
     kernel_flags: set[str] = field(default_factory=set)
 
     @classmethod
@@ -65,6 +68,8 @@ class MountOptions:
                 self.cluster = Path(value).absolute()
             case "log":
                 self.log = Path(value).absolute()
+            case "metrics":
+                self.metrics = monitoring.parse_address(value)
             case "subdir":
                 self.subdir = posixpath.normpath("/" + value.lstrip("/"))
             case "buffer":

@@ -21,8 +21,7 @@ from nvstore.protocol import codec
 from nvstore.protocol.files import Resolve
 from nvstore.protocol.leases import EndDeadMount
 from nvstore.protocol.request import Failure
-from nvstore.rpc.client import Endpoint
-from nvstore_client import process
+from nvstore_client import monitoring, process
 from nvstore_client.fuse.channel import Channel
 from nvstore_client.fuse.control import Controls
 from nvstore_client.fuse.disk import DiskRequests
@@ -64,7 +63,10 @@ async def _serve(
     on_ready: Callable[[], None],
 ) -> None:
     settings = options.settings(process.identity("mnt", printable(directory)))
-    async with open_filesystem(Endpoint(cluster), volume, settings) as filesystem:
+    async with (
+        monitoring.watched(cluster, options.metrics, "mount", volume) as endpoint,
+        open_filesystem(endpoint, volume, settings) as filesystem,
+    ):
         operations, mount = await _assemble(filesystem, directory, options)
         channel, serving = mount.channel, False
         source = volume if options.subdir == "/" else f"{volume}:{options.subdir}"
