@@ -152,6 +152,7 @@ def test_the_mount_helper_takes_what_mount_gives(host):
         mount -t nvstore data:/sub /mnt/part -o ro
     """)
     assert host.run("cat /mnt/part/file") == "inside\n"
+    eventually(lambda: "remote-fs-pre.target" in host.show("/mnt/part", "After"))
     assert "Read-only" in host.run("touch /mnt/part/other", status=1)
     assert "unmount it" in host.run("mount -t nvstore data /mnt/all -o remount,ro", status=32)
     assert "already mounted" in host.run("mount -t nvstore data /mnt/part", status=32)

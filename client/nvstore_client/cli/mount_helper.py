@@ -2,9 +2,11 @@
 
 import getopt
 import os
+import subprocess
 import sys
 from pathlib import Path
 
+from nvstore.api.places import FILE_SYSTEM_TYPE
 from nvstore.base.errors import Busy, InvalidArgument
 from nvstore.base.text import printable, quoted
 from nvstore_client.cli.output import describe
@@ -37,6 +39,8 @@ def _run_mount(arguments: list[str]) -> None:
         MountOptions.parse(options)
     else:
         _mount(volume, Path(words[1]), options)
+        if ("-n", "") not in flags and os.geteuid() == 0:
+            _mark_as_remote(Path(words[1]))
 
 
 def _run_umount(arguments: list[str]) -> None:
@@ -59,6 +63,21 @@ def _mount(volume: str, directory: Path, options: str) -> None:
         same = (volume, wanted.subdir, read_only)
         if there is None or (there.volume, there.root, there.read_only) != same:
             raise
+
+
+def _mark_as_remote(directory: Path) -> None:
+    """Have systemd unmount it before the network stops.
+
+    Once it is mounted, systemd looks for `_netdev` in libmount's table, not in fstab. What mount(8)
+    records there is ignored if its source is spelled otherwise than the kernel's.
+    """
+    if (mounted := mounting.mounted_at(directory)) is None:
+        return
+    source = mounted.volume if mounted.root == "/" else f"{mounted.volume}:{mounted.root}"
+    recorded = ["findmnt", "--mtab", "--nocanonicalize", "-O", "_netdev", "-M", str(directory)]
+    record = ["mount", "--fake", "--internal-only", "--no-canonicalize", "-o", "_netdev"]
+    if subprocess.run(recorded, capture_output=True).returncode:
+        subprocess.run([*record, "-t", FILE_SYSTEM_TYPE, source, directory])
 
 
 def _translate(source: str, given: list[str]) -> tuple[str, str]:
