@@ -47,6 +47,8 @@ mkdir old
 pivot_root . old
 umount --lazy /old
 rmdir /old
+# As systemd does outside a container. The new groups of peers include nothing of this machine.
+mount --make-rshared /
 exec env -i container=other \
     SYSTEMD_UNIT_PATH=/etc/systemd/system:/run/systemd/system:/run/fstab:/etc/base \
     setpriv --bounding-set -sys_time,-sys_module,-sys_boot,-syslog,-audit_control,-audit_read \

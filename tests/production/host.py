@@ -11,6 +11,8 @@ import sysconfig
 import tempfile
 from pathlib import Path
 
+import pytest
+
 from tests.rig import eventually, kill, require
 
 ROOT = Path(__file__).parents[2]
@@ -22,6 +24,8 @@ mkdir -p /run/fstab; rm -rf /run/fstab/*
 systemctl daemon-reload
 """
 """A host has no generators, so it does by hand what a reload would do with fstab."""
+
+full_size = pytest.mark.skipif(not os.environ.get("NVSTORE_FULL_SIZE"), reason="NVSTORE_FULL_SIZE")
 
 _PATH = "/usr/local/bin:/opt/nvstore/bin:/usr/sbin:/usr/bin:/sbin"
 _FSTAB_GENERATOR = Path("/usr/lib/systemd/system-generators/systemd-fstab-generator")

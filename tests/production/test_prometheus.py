@@ -17,7 +17,7 @@ from nvstore_client.cli import cluster_checks
 from nvstore_client.cli.local_daemon import free_addresses
 from tests.block.rig import Export
 from tests.postgres import shared
-from tests.production.host import ROOT
+from tests.production.host import ROOT, full_size
 from tests.rig import eventually, require
 
 SHIPPED = ROOT / "monitoring"
@@ -139,9 +139,9 @@ def test_prometheus_sees_the_work_and_a_stopped_daemon(own_cluster, tmp_path):
         assert query('ALERTS{alertname="NvstoreNodeDown"}')[0]["metric"]["node"] == "node3"
         cluster.kill("meta1")
         eventually(lambda: "NvstoreNoActiveMetadataServer" in firing())
-        cluster.up()
 
 
+@full_size
 def test_only_the_active_server_reports_the_cluster(own_cluster, monkeypatch):
     cluster = own_cluster(nodes=1, size="64M", database=shared().new_database(), meta_servers=2)
     addresses = stop_to_add_metrics(cluster, ("meta1", "meta2"), free_addresses([]))

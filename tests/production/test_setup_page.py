@@ -2,20 +2,16 @@
 
 import contextlib
 import json
-import os
 import re
 import subprocess
 import time
 
 import pytest
 
-from tests.production.host import RELOAD, ROOT, Host, join
+from tests.production.host import RELOAD, ROOT, Host, full_size, join
 from tests.rig import eventually
 
-pytestmark = [
-    pytest.mark.skipif(not os.environ.get("NVSTORE_FULL_SIZE"), reason="set NVSTORE_FULL_SIZE=1"),
-    pytest.mark.timeout(900),
-]
+pytestmark = [full_size, pytest.mark.timeout(900)]
 
 NAMES = ("meta1", "store1", "store2", "gpu1")
 # The hosts run no sshd. These note what to do, and the test does it from outside.

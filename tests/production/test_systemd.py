@@ -45,6 +45,14 @@ def host(plug_in):
         yield one
 
 
+@pytest.fixture(autouse=True)
+def _running(request):
+    """A test that fails with the services stopped must not hold up those after it."""
+    if "host" in request.fixturenames:
+        start = f"systemctl start nvstore.target {' '.join(SERVICES)}"
+        request.getfixturevalue("host").run(f"ip link set lo up; {start}")
+
+
 def pids(host):
     return [host.show(unit, "MainPID") for unit in SERVICES]
 
@@ -125,14 +133,15 @@ def test_a_mount_waits_for_the_cluster_at_boot_and_stops_first_at_shutdown(host)
     host.run("systemctl start nvstore.target data.mount")
     host.run("echo kept >/data/file; mount -a; setpriv --reuid nobody grep kept /data/file")
 
-    host.run("journalctl --sync; journalctl -q -n 1 --cursor-file /run/before")
+    host.run("journalctl --sync")
+    earlier = len(host.journal("JOB_TYPE=stop"))
     # As at shutdown, one transaction stops them all, and only their own ordering is in it.
     stopping = f"wire.service network.target remote-fs-pre.target data.mount {' '.join(SERVICES)}"
     host.write("/run/systemd/system/off.target", f"[Unit]\nConflicts={stopping}\n")
     host.run("systemctl start off.target")
     eventually(lambda: host.show("wire", "ActiveState") == "inactive")
     host.run("journalctl --sync")
-    jobs = host.journal("--cursor-file", "/run/before", "JOB_TYPE=stop")
+    jobs = host.journal("JOB_TYPE=stop")[earlier:]
     steps = [(job["UNIT"], job.get("JOB_RESULT")) for job in jobs if ".target" not in job["UNIT"]]
     order = ("data.mount", NBD, STORAGE, META, "wire.service")
     assert steps == [(unit, result) for unit in order for result in (None, "done")]

@@ -104,4 +104,3 @@ def test_doctor_names_a_dead_node_a_dead_address_and_an_open_key(
         assert verdicts(other) == ["fail", "warn", "ok", "fail"]
     replace(file, key=bytes(32)).save(other)
     assert verdicts(other) == ["ok", "fail", None, None]
-    cluster.up()
