@@ -26,7 +26,9 @@ for step in itertools.count():
 """
 """Always within a round, and spared the import of PyTorch."""
 JOBS = {"library": ["-c", TRAINER]}
+DAEMONS = ["meta1", "node1"]
 if os.environ.get("NVSTORE_FULL_SIZE"):
+    DAEMONS += ["node2", "node3"]
     JOBS["pytorch"] = [ROOT / "examples/train.py", "--steps=1000000"]
 
 
@@ -64,7 +66,7 @@ def test_every_daemon_restarts_in_turn_under_a_training_run(job, own_cluster, tm
         running = [launch(command, RANK=str(rank), WORLD_SIZE=str(RANKS)) for rank in range(RANKS)]
         await_a_checkpoint()
         running.append(launch(["sh", "-c", script, directory / "numbers"]))
-        for daemon in ("meta1", *cluster.nodes):
+        for daemon in DAEMONS:
             pid = cluster.pid(daemon)
             os.kill(pid, signal.SIGTERM)
             eventually(lambda pid=pid: not _runs(pid))

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.production.host import RELOAD, Host
+from tests.production.host import RELOAD, Host, full_size
 from tests.rig import eventually
 
 META, STORAGE, NBD = "nvstore-meta.service", "nvstore-storage.service", "nvstore-nbd@my-vm.service"
@@ -172,6 +172,7 @@ def test_the_mount_helper_takes_what_mount_gives(host):
     assert host.run("mount -t nvstore absent /mnt/all", status=32).count("\n") == 1
 
 
+@full_size
 def test_doctor_sees_stale_units_a_bad_fstab_and_a_dead_mount(host):
     host.write("/etc/fstab", "data /data nvstore _netdev 0 0\n")
     host.run(RELOAD)
