@@ -20,14 +20,18 @@ class Throttle:
         size_bytes *= bool(limits.bytes_per_s)
         operations *= bool(limits.operations_per_s)
         async with self._drawing:
-            draw = Draw(
-                _lacking(size_bytes - self._size_bytes, limits.bytes_per_s),
-                _lacking(operations - self._operations, limits.operations_per_s),
-            )
-            if draw.size_bytes or draw.operations:
-                await trio.sleep((await self._call(draw)).wait_s)
-            self._size_bytes += draw.size_bytes - size_bytes
-            self._operations += draw.operations - operations
+            self._size_bytes -= size_bytes
+            self._operations -= operations
+            while self._size_bytes < 0 or self._operations < 0:
+                credit = await self._call(
+                    Draw(
+                        _lacking(-self._size_bytes, limits.bytes_per_s),
+                        _lacking(-self._operations, limits.operations_per_s),
+                    )
+                )
+                self._size_bytes += credit.size_bytes
+                self._operations += credit.operations
+                await trio.sleep(credit.wait_s)
 
 
 def _lacking(amount: int, per_s: int) -> int:

@@ -45,7 +45,11 @@ class RevokeToken(Request[Done]):
 
 @record
 class Credit:
+    """At most a second's worth, and nothing while many others wait."""
+
     wait_s: float
+    size_bytes: int
+    operations: int
 
 
 @request(153, Access.READ)

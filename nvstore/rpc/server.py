@@ -13,6 +13,7 @@ from nvstore.base.errors import Error, ProtocolError, Unreachable, Unsupported
 from nvstore.base.units import KIB, MIB
 from nvstore.protocol import codec
 from nvstore.protocol.frames import Header, Kind, Origin, pack_frame
+from nvstore.protocol.limits import EXTENT_BYTES, MAX_BODY_BYTES
 from nvstore.protocol.request import Failure, Request
 from nvstore.rpc import handshake
 from nvstore.rpc.client import Endpoint
@@ -42,6 +43,18 @@ class Peer:
     """0 if it proved the cluster key."""
 
 
+@dataclass(eq=False)
+class Tenant:
+    """All connections of one token, or one connection that proved the cluster key."""
+
+    bodies: Budget | None = None
+    payloads: Budget | None = None
+    """A token's shares of the server's memory, so that stalling holds up nobody else."""
+    connections: int = 0
+    turn: trio.StrictFIFOLock = field(default_factory=trio.StrictFIFOLock)
+    """Gives it one place in the queue for buffers, however many calls it has."""
+
+
 @dataclass(slots=True)
 class Call:
     """One request being answered. Its buffers return to the pool once the reply is sent."""
@@ -49,16 +62,19 @@ class Call:
     peer: Peer
     origin: Origin
     pool: BufferPool
-    turn: trio.StrictFIFOLock
-    """Shared by a tenant's calls, so that it has one place in the queue for buffers."""
+    tenant: Tenant
     payload: memoryview = _NO_PAYLOAD
     reply_payload: Sequence[Bytes] = ()
     borrowed: list[memoryview] = field(default_factory=list)
+    counted_bytes: int = 0
 
     async def borrow(self, size_bytes: int) -> memoryview:
         """Wait for an aligned buffer. Borrow at most once a call, or the pool can deadlock."""
+        if self.tenant.payloads:
+            await self.tenant.payloads.take(size_bytes)
+            self.counted_bytes = size_bytes
         if (buffer := self.pool.try_take(size_bytes)) is None:
-            async with self.turn:
+            async with self.tenant.turn:
                 buffer = await self.pool.take(size_bytes)
         self.borrowed.append(buffer)
         return buffer
@@ -66,6 +82,9 @@ class Call:
     def release(self) -> None:
         while self.borrowed:
             self.pool.give(self.borrowed.pop())
+        if self.tenant.payloads:
+            self.tenant.payloads.give(self.counted_bytes)
+            self.counted_bytes = 0
 
 
 Handler = Callable[[Call, Any], Awaitable[object]]
@@ -88,7 +107,7 @@ class Server:
         self.gate = Gate(endpoint.credentials, {} if passes is None else passes)
         self._standby = standby
         self._handshakes: dict[trio.CancelScope, None] = {}
-        self._tenants: dict[int, _Tenant] = {}
+        self._tenants: dict[int, Tenant] = {}
 
     async def serve(self, listener: Listener) -> None:
         """Run until cancelled, then close the listener and every connection."""
@@ -132,8 +151,12 @@ class Server:
                 await self._serve_proved(stream, proved)
 
     async def _serve_proved(self, stream: Stream, proved: handshake.Proved) -> None:
-        """Each connection with the cluster key counts as a tenant of its own."""
-        tenant = self._tenants.setdefault(proved.token, _Tenant()) if proved.token else _Tenant()
+        tenant = Tenant()
+        if proved.token:
+            payloads = Budget(max(EXTENT_BYTES, self.pool.budget.total_bytes // 3))
+            tenant = self._tenants.setdefault(
+                proved.token, Tenant(Budget(MAX_BODY_BYTES), payloads)
+            )
         if tenant.connections >= MAX_CONNECTIONS_PER_TOKEN:
             return
         tenant.connections += 1
@@ -145,15 +168,9 @@ class Server:
                 self._tenants.pop(proved.token, None)
 
 
-@dataclass(slots=True)
-class _Tenant:
-    connections: int = 0
-    turn: trio.StrictFIFOLock = field(default_factory=trio.StrictFIFOLock)
-
-
 class _Connection:
     def __init__(
-        self, server: Server, stream: Stream, proved: handshake.Proved, tenant: _Tenant
+        self, server: Server, stream: Stream, proved: handshake.Proved, tenant: Tenant
     ) -> None:
         self._server = server
         self._frames = FramedStream(stream)
@@ -187,15 +204,15 @@ class _Connection:
             self._slots.acquire_nowait()
         except trio.WouldBlock:
             await self._slots.acquire()
-        call = Call(self._peer, header.origin, self._server.pool, self._tenant.turn)
+        call = Call(self._peer, header.origin, self._server.pool, self._tenant)
         if kind is None:
             await self._in_time(self._frames.discard(header.body_bytes + header.payload_bytes))
             request: object = header.code
         else:
             request = await self._receive_request(header, kind)
             if header.payload_bytes:
-                call.payload = await call.borrow(header.payload_bytes)
                 try:
+                    call.payload = await call.borrow(header.payload_bytes)
                     await self._in_time(self._frames.receive_into(call.payload))
                 except BaseException:
                     call.release()
@@ -203,14 +220,16 @@ class _Connection:
         nursery.start_soon(self._answer, header.call, handler, call, request)
 
     async def _receive_request(self, header: Header, kind: type[Request[Any]]) -> Request[Any]:
-        counted = header.body_bytes > _UNCOUNTED_BODY_BYTES
-        if counted:
-            await self._server.bodies.take(header.body_bytes)
+        held: list[Budget] = []
         try:
+            if header.body_bytes > _UNCOUNTED_BODY_BYTES:
+                for budget in filter(None, (self._tenant.bodies, self._server.bodies)):
+                    await budget.take(header.body_bytes)
+                    held.append(budget)
             return codec.decode(kind, await self._in_time(self._frames.receive_body(header)))
         finally:
-            if counted:
-                self._server.bodies.give(header.body_bytes)
+            for budget in held:
+                budget.give(header.body_bytes)
 
     async def _in_time(self, receiving: Awaitable[Any]) -> Any:
         self._in_frame = True

@@ -13,7 +13,7 @@ from nvstore.base.units import MIB
 from tests import postgres
 from tests.appender import Appender
 from tests.command_line import CommandLine
-from tests.rig import eventually
+from tests.rig import eventually, stopped
 
 LEADING = "serving metadata"
 
@@ -78,6 +78,16 @@ def test_an_outage_of_postgresql_is_a_pause(own_cluster):
         appender.await_more()
 
 
+def test_a_database_that_hangs_is_given_up_and_reached_anew(own_cluster):
+    cluster = own_cluster(nodes=1, database=postgres.shared().new_database())
+    volume = cluster.new_volume(copies=1)
+    pulse = "SELECT pid FROM pg_stat_activity WHERE datname = current_database() AND query LIKE ?"
+    ((backend,),) = eventually(lambda: cluster.query(pulse, "UPDATE leader SET beat = beat%"))
+    with stopped(backend):
+        eventually(lambda: terms(cluster, "meta1") == 2)
+        volume.write("/file", b"after")
+
+
 def test_backups_carry_a_cluster_from_sqlite_to_postgresql_and_back(own_cluster):
     cluster = own_cluster(nodes=2, database=None)
     cli, volume, data = CommandLine(cluster.path), cluster.new_volume(), os.urandom(5 * MIB)
@@ -102,7 +112,14 @@ def test_backups_carry_a_cluster_from_sqlite_to_postgresql_and_back(own_cluster)
     assert cluster.admin.volume(f"{volume.name}@kept").read("/odd \udcff name") == data
 
 
-@pytest.mark.parametrize("url", ["postgresql://u:hunter2@[broken/db", "mysql://u:hunter2@h/db"])
+@pytest.mark.parametrize(
+    "url",
+    [
+        "postgresql://u:hunter2@[broken/db",
+        "mysql://u:hunter2@h/db",
+        "postgresql://u:hunter2/x@127.0.0.1/db",
+    ],
+)
 def test_a_bad_url_is_refused_without_its_password(tmp_path, url):
     cli = CommandLine(tmp_path / "cluster.toml")
     refusal = cli.fails("local", "up", tmp_path, "--nodes", 1, "--size", "32M", "--database", url)

@@ -18,8 +18,9 @@ def fills(sim):
     return [
         used_bytes / capacity_bytes
         for used_bytes, capacity_bytes in sim.query(
-            "SELECT (SELECT coalesce(sum(size_bytes), 0) FROM copies JOIN extents ON extents.id = extent"
-            " WHERE device = devices.id), capacity_bytes FROM devices"
+            "SELECT (SELECT coalesce(sum(size_bytes), 0) FROM copies"
+            " JOIN extents ON extents.id = extent WHERE device = devices.id), capacity_bytes"
+            " FROM devices"
         )
     ]
 

@@ -13,6 +13,7 @@ from nvstore.base.checksum import BLOCK_BYTES, block_checksums
 from nvstore.base.errors import AccessDenied, Error, NotFound, NotPermitted, ReadOnly, WrongKey
 from nvstore.base.units import KIB
 from nvstore.protocol import files, grants
+from nvstore.protocol.checkpoints import DeleteCheckpoint
 from nvstore.protocol.extents import BlockRange, Get, GetMany, Put, make_key
 from nvstore.protocol.frames import Origin
 from nvstore.protocol.leases import CloseLease, OpenLease, Renew
@@ -273,3 +274,30 @@ async def test_the_server_checks_modes_as_the_tokens_user(sim):
     ):
         with pytest.raises((AccessDenied, NotPermitted)):
             await client.call(request)
+
+
+@simulated
+async def test_a_user_cannot_spoil_or_remove_the_checkpoints_of_another_group(sim):
+    admin = await sim.client()
+    shared = (await admin.call(files.Create(ROOT_INODE, b"run", 0o040777, 0, 0))).attrs[0].inode
+    ana, bob = [await sim.client(token=await sim.new_token(uid=uid)) for uid in (1000, 2000)]
+    hers = await ana.join("hers", 0, 1, at=shared)
+    with pytest.raises(NotPermitted, match="user 1000 is saving"):
+        await bob.join("hers", 1, 2, at=shared)
+    await ana.call(files.SetAttr(hers.round.id, mode=0o770))
+    await ana.vote(hers)
+    with pytest.raises(NotPermitted, match="belongs to user 1000"):
+        await bob.call(DeleteCheckpoint(shared, b"hers"))
+    await bob.vote(await bob.join("his", 0, 1, at=shared, keep=1))
+    assert await admin.checkpoints(shared) == ["hers", "his"]
+
+
+@simulated
+async def test_a_file_is_within_reach_by_any_of_its_many_names(sim):
+    admin = await sim.client()
+    await admin.write("file", b"linked")
+    inode = (await admin.stat("file")).inode
+    for number in range(30):
+        await admin.call(files.Link(inode, await admin.mkdir(f"d{number}"), b"link"))
+    client = await sim.client(token=await sim.new_token(subdir=b"/d29"))
+    assert (await client.call(files.GetMap(inode, 0, 1))).maps

@@ -5,11 +5,15 @@ import logging
 import pytest
 import trio
 
+from nvstore.base.address import STORAGE_PORT, Address
 from nvstore.base.errors import NoSpace, NotFound, QuotaExceeded
 from nvstore.base.units import KIB, MIB
+from nvstore.protocol.codec import encode
+from nvstore.protocol.extents import Put
 from nvstore.protocol.files import Create, GetAttr
+from nvstore.protocol.frames import Kind, pack_frame
 from nvstore.protocol.limits import ROOT_INODE
-from nvstore.protocol.tenants import GetUsage, Share
+from nvstore.protocol.tenants import Draw, GetUsage, Share
 from nvstore.protocol.volumes import (
     CreateSnapshot,
     CreateVolume,
@@ -18,9 +22,11 @@ from nvstore.protocol.volumes import (
     UndeleteVolume,
     UpdateVolume,
 )
+from nvstore.rpc import handshake
 from nvstore_daemon.meta.committer import Committer
 from tests.healing.rig import fill
 from tests.simulation.cluster import VOLUME
+from tests.simulation.network import Host
 from tests.simulation.runner import simulated
 
 
@@ -80,6 +86,29 @@ async def test_a_limit_on_operations_outlasts_a_restart(sim):
     for _ in range(100):
         await client.call(GetAttr(ROOT_INODE))
     assert trio.current_time() - started == pytest.approx(5, rel=0.1)
+
+
+@simulated
+async def test_no_draw_spends_a_limit_far_ahead(sim):
+    await sim.admin.call(UpdateVolume(VOLUME, operations_per_s=100))
+    greedy = await sim.client(token=await sim.new_token(read_only=True))
+    for _ in range(50):
+        await greedy.call(Draw(0, 1 << 31))
+    with trio.fail_after(5):
+        await (await sim.client()).mkdir("soon")
+
+
+@simulated
+async def test_a_token_that_stalls_in_mid_frame_holds_up_no_other_client(sim):
+    token = await sim.new_token()
+    await trio.sleep(1.5)
+    header = pack_frame(Kind.REQUEST, 1, encode(Put(1, b"", b"", 0, b"")), 4 * MIB, Put.CODE)
+    for node in sim.nodes * 30:
+        stream = await Host(sim.network, "bare").connect(Address(node, STORAGE_PORT))
+        await handshake.introduce(stream, token, sim.system)
+        await stream.send([header])
+    with trio.fail_after(3):
+        await (await sim.client()).write("file", bytes(MIB))
 
 
 @simulated

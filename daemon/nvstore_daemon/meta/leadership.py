@@ -7,8 +7,10 @@ the epoch under a lock. It only keeps a replaced leader from answering reads.
 
 import contextlib
 import logging
+import threading
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
+from typing import Any, TypeVar
 
 import trio
 
@@ -21,10 +23,13 @@ from nvstore_daemon.meta.db.engines import Location
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 _BEAT_S = 0.5
 _TRUSTED_S = 3.0
 _TAKEN_FOR_DEAD_S = 3.3
 _LOOK_S = 0.2
+_FROZEN_S = 10.0
 
 
 class Term:
@@ -61,17 +66,26 @@ class Candidate:
                     await self._beat(pulse, term)
                     async with trio.open_nursery() as nursery:
                         nursery.start_soon(self._keep_beating, pulse, term)
-                        nursery.start_soon(self._end_on_lapse, term)
+                        nursery.start_soon(self._end_on_lapse, pulse, term)
                         yield term
                 finally:
                     term.valid_until = float("-inf")
                     with contextlib.suppress(DatabaseFailed):
                         vacate = "UPDATE leader SET beat = ? WHERE epoch = ?"
-                        await self._run(pulse.run, vacate, migrations.VACANT, term.epoch)
+                        await self._ask(pulse, pulse.run, vacate, migrations.VACANT, term.epoch)
+
+    async def _ask(self, db: Database, function: Callable[..., T], *arguments: Any) -> T:
+        """A database whose host answers for it, though it hangs, must not be waited on for ever."""
+        watchdog = threading.Timer(_FROZEN_S, db.interrupt)
+        watchdog.start()
+        try:
+            return await self._run(function, *arguments)
+        finally:
+            watchdog.cancel()
 
     async def _await_turn(self, db: Database) -> Term:
-        await self._run(migrations.check, db, self._cluster_id)
-        seen, seen_at = await self._run(_look, db), trio.current_time()
+        await self._ask(db, migrations.check, db, self._cluster_id)
+        seen, seen_at = await self._ask(db, _look, db), trio.current_time()
         announced = False
         while True:
             dead = trio.current_time() - seen_at > _TAKEN_FOR_DEAD_S
@@ -80,7 +94,7 @@ class Candidate:
                 self._own_epoch = epoch
                 return Term(db, epoch, float("-inf"))
             await trio.sleep(_LOOK_S)
-            if (latest := await self._run(_look, db)) != seen:
+            if (latest := await self._ask(db, _look, db)) != seen:
                 seen, seen_at = latest, trio.current_time()
                 if not announced:
                     announced = True
@@ -96,8 +110,8 @@ class Candidate:
 
     async def _beat(self, pulse: Database, term: Term) -> None:
         sent_at = trio.current_time()
-        if not await self._run(
-            pulse.run, "UPDATE leader SET beat = beat + 1 WHERE epoch = ?", term.epoch
+        if not await self._ask(
+            pulse, pulse.run, "UPDATE leader SET beat = beat + 1 WHERE epoch = ?", term.epoch
         ):
             raise Superseded("another metadata server has taken over the database")
         term.valid_until = sent_at + _TRUSTED_S
@@ -107,10 +121,14 @@ class Candidate:
             await trio.sleep(_BEAT_S)
             await self._beat(pulse, term)
 
-    async def _end_on_lapse(self, term: Term) -> None:
-        while trio.current_time() <= term.valid_until:
-            await trio.sleep(_BEAT_S)
-        raise DatabaseFailed(f"it has not answered for {_TRUSTED_S:g} s")
+    async def _end_on_lapse(self, pulse: Database, term: Term) -> None:
+        try:
+            while trio.current_time() <= term.valid_until:
+                await trio.sleep(_BEAT_S)
+            pulse.interrupt()
+            raise DatabaseFailed(f"it has not answered for {_TRUSTED_S:g} s")
+        finally:
+            term.db.interrupt()  # The term cannot end while a thread waits on it.
 
 
 def require_no_leader(db: Database) -> None:

@@ -190,7 +190,7 @@ class _MetaServer:
             client = self._clients.heard(origin.lease, call.peer)
             volume = client.lease.volume
             counted = request.ACCESS is not Access.ANY and not isinstance(request, UpdateLease)
-            if counted and (wait_s := self.tenants.draw(volume, 0, 1)):
+            if counted and (wait_s := self.tenants.count_operation(volume)):
                 await trio.sleep(wait_s)
             client.refuse_if_given_up(origin)
         token = self.tenants.token(call.peer.token)
@@ -219,7 +219,7 @@ class _MetaServer:
 
     async def _draw(self, call: Call, request: Draw) -> Credit:
         volume = self._clients.heard(call.origin.lease, call.peer).lease.volume
-        return Credit(self.tenants.draw(volume, request.size_bytes, request.operations))
+        return self.tenants.draw(volume, request)
 
     async def _create_token(self, call: Call, request: CreateToken) -> object:
         secret = sealing.unseal(self._endpoint.credentials.current().keys, request.sealed_secret)

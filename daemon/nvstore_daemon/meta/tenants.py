@@ -9,6 +9,7 @@ from nvstore.base import sealing
 from nvstore.base.errors import AccessDenied, InvalidArgument
 from nvstore.protocol.limits import HEARTBEAT_INTERVAL_S
 from nvstore.protocol.nodes import DeviceMap, Orders, SealedPass
+from nvstore.protocol.tenants import Credit, Draw
 from nvstore.rpc.client import Endpoint
 from nvstore.rpc.gate import Pass
 from nvstore_daemon.meta.db.events import LimitsChanged, TokenChanged, Written
@@ -18,7 +19,8 @@ from nvstore_daemon.meta.db.volumes import VOLUMES
 
 _BURST_S = 0.1
 _UNREPORTED_S = 2 * HEARTBEAT_INTERVAL_S
-_MAX_DRAW = 1 << 32
+_MOST_DEBT_S = 2.0
+"""Drawn ahead of time. Metadata requests wait behind it, and must not time out."""
 
 Change = TokenChanged | LimitsChanged | Written
 
@@ -27,6 +29,13 @@ Change = TokenChanged | LimitsChanged | Written
 class _Rate:
     per_s: int
     paid_until: float = float("-inf")
+
+    def cut(self, amount: int) -> int:
+        if not self.per_s:
+            return amount
+        return (
+            0 if self.paid_until - trio.current_time() > _MOST_DEBT_S else min(amount, self.per_s)
+        )
 
     def take(self, amount: int) -> float:
         """Return how long to wait before using it."""
@@ -78,13 +87,18 @@ class Tenants:
             raise AccessDenied("the token has expired or been revoked; ask for a new one")
         return self._tokens.get(id)
 
-    def draw(self, volume: int, size_bytes: int, operations: int) -> float:
-        """Return how long to wait before using them."""
-        if (limits := self._limits.get(volume)) is None:
-            return 0.0
-        if not (0 <= size_bytes < _MAX_DRAW and 0 <= operations < _MAX_DRAW):
-            raise InvalidArgument("a draw on a volume's limits is negative or too large")
-        return max(limits[0].take(size_bytes), limits[1].take(operations))
+    def draw(self, volume: int, request: Draw) -> Credit:
+        if request.size_bytes < 0 or request.operations < 0:
+            raise InvalidArgument("a draw on a volume's limits cannot be negative")
+        data, operations = self._limits.get(volume) or (_Rate(0), _Rate(0))
+        size_bytes, count = data.cut(request.size_bytes), operations.cut(request.operations)
+        wait_s = max(data.take(size_bytes), operations.take(count))
+        return Credit(wait_s if size_bytes or count else _MOST_DEBT_S / 2, size_bytes, count)
+
+    def count_operation(self, volume: int) -> float:
+        """Return how long it has to wait."""
+        limits = self._limits.get(volume)
+        return limits[1].take(1) if limits else 0.0
 
     def with_limits(self, volume: int, found: DeviceMap) -> DeviceMap:
         if (limits := self._limits.get(volume)) is None:

@@ -13,7 +13,7 @@ from nvstore.protocol.extents import BlockRange, Get, Put
 from nvstore.protocol.nodes import Orders
 from nvstore.rpc.client import Endpoint
 from nvstore.rpc.gate import Pass
-from nvstore.rpc.server import Call
+from nvstore.rpc.server import Call, Tenant
 from nvstore_daemon.storage.store import Store
 
 _READS_AT_ONCE = 32
@@ -24,7 +24,7 @@ class Tenants:
         self.passes: dict[int, Pass] = {}
         self.version = 0
         self._endpoint = endpoint
-        self._slots: weakref.WeakKeyDictionary[object, trio.Semaphore] = weakref.WeakKeyDictionary()
+        self._slots: weakref.WeakKeyDictionary[Tenant, trio.Semaphore] = weakref.WeakKeyDictionary()
 
     def learn(self, orders: Orders) -> None:
         if orders.passes is None:
@@ -39,8 +39,8 @@ class Tenants:
 
     def slots(self, call: Call) -> trio.Semaphore:
         """With few of its reads in a device's queue, a tenant keeps no other waiting for long."""
-        if (slots := self._slots.get(call.turn)) is None:
-            slots = self._slots[call.turn] = trio.Semaphore(_READS_AT_ONCE)
+        if (slots := self._slots.get(call.tenant)) is None:
+            slots = self._slots[call.tenant] = trio.Semaphore(_READS_AT_ONCE)
         return slots
 
     def check_put(self, call: Call, request: Put) -> None:

@@ -45,6 +45,9 @@ class Database(Protocol):
     def open_reader(self) -> "Database":
         """Connect again, to read for as long as it takes without holding up the writer."""
 
+    def interrupt(self) -> None:
+        """From any thread: make what waits on a server fail, here and in readers, for good."""
+
     def close(self) -> None: ...
 
 

@@ -3,8 +3,11 @@
 import contextlib
 import functools
 import itertools
+import os
 import re
+import socket
 import struct
+import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from enum import Enum
 from typing import Any
@@ -71,7 +74,14 @@ def describe(url: str) -> str:
     try:
         parts = conninfo_to_dict(url)
     except psycopg.Error:
-        raise InvalidArgument("not a valid URL; write postgresql://USER@HOST/DATABASE") from None
+        parts = {"port": "unreadable"}
+    # A `/` or `@` in a password moves some of it into these.
+    named = f"{parts.get('host')}{parts.get('dbname')}"
+    if "@" in named or str(parts.get("port", "")).strip("0123456789,"):
+        raise InvalidArgument(
+            "not a valid URL; write postgresql://USER:PASSWORD@HOST/DATABASE,"
+            " with any of @ : / ? # % in the password percent-encoded"
+        )
     place = ":".join(str(parts[key]) for key in ("host", "port") if key in parts) or "localhost"
     return printable(f"PostgreSQL database '{parts.get('dbname', '')}' at {place}")
 
@@ -84,6 +94,7 @@ class PostgresDatabase:
     def __init__(self, url: str, reader: bool = False) -> None:
         self._url = url
         self._reader = reader
+        self._readers: list[weakref.ref[PostgresDatabase]] = []
         options: dict[str, Any] = _CONNECTION | conninfo_to_dict(url)
         with _translated():
             self._connection = psycopg.connect(
@@ -93,6 +104,7 @@ class PostgresDatabase:
             for kind in (int, bool):
                 self._connection.adapters.register_dumper(kind, _Bigint)
             self._connection.adapters.register_loader("numeric", _Sum)
+            self._socket = socket.socket(fileno=os.dup(self._connection.fileno()))
             self._cursor = self._connection.cursor()
             self._cursor.execute(_SESSION + ";" + (_READER if reader else _WRITER), prepare=False)
 
@@ -152,10 +164,18 @@ class PostgresDatabase:
         self.run("CLOSE whole")
 
     def open_reader(self) -> "PostgresDatabase":
-        return PostgresDatabase(self._url, reader=True)
+        reader = PostgresDatabase(self._url, reader=True)
+        self._readers.append(weakref.ref(reader, self._readers.remove))
+        return reader
+
+    def interrupt(self) -> None:
+        for db in filter(None, [self, *(reader() for reader in self._readers[:])]):
+            with contextlib.suppress(OSError):
+                db._socket.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
         self._connection.close()
+        self._socket.close()
 
 
 @contextlib.contextmanager

@@ -106,6 +106,9 @@ class SqliteDatabase:
         except sqlite3.Error as error:
             raise Error(f"cannot write {printable(path)}: {error}") from None
 
+    def interrupt(self) -> None:
+        pass
+
     def close(self) -> None:
         self._held.close()
 

@@ -39,6 +39,8 @@ class Transaction:
         self.now_ns = system.now_ns()
         self.caller: Lease | None = None
         self.token: Token | None = None
+        self.walkable: dict[int, bool] = {}
+        """The directories found so far to be in, or out of, the token's reach."""
         self.effects = Effects()
         self.changed_attrs: dict[int, Attr] = {}
         self.changed_entries: dict[tuple[int, bytes], int] = {}

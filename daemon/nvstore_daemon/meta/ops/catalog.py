@@ -18,7 +18,7 @@ from nvstore.protocol.checkpoints import (
 from nvstore.protocol.files import Attr, Facts
 from nvstore.protocol.limits import MAX_PAGE_ENTRIES
 from nvstore.protocol.request import Done
-from nvstore_daemon.meta.db import checkpoints, entries, inodes
+from nvstore_daemon.meta.db import checkpoints, entries, inodes, modes
 from nvstore_daemon.meta.db.checkpoints import Checkpoint, Phase
 from nvstore_daemon.meta.db.rounds import ROUNDS
 from nvstore_daemon.meta.db.transaction import Transaction
@@ -75,7 +75,7 @@ def delete(tx: Transaction, request: DeleteCheckpoint) -> Facts:
     checkpoint = _require_published(tx, request.parent, request.name)
     checkpoints.require_unpinned(checkpoint)
     parent, top = inodes.require(tx, request.parent), inodes.require(tx, checkpoint.inode)
-    _require_removable(parent, top, request.uid)
+    _require_removable(tx, parent, top, request.uid)
     retire(tx, parent, request.name, top)
     return tx.facts()
 
@@ -97,7 +97,7 @@ def displaced_by(
             raise AlreadyExists(f"checkpoint {quoted(name)} exists; pass overwrite to replace it")
     if checkpoint:
         checkpoints.require_unpinned(checkpoint)
-    _require_removable(parent, found, uid)
+    _require_removable(tx, parent, found, uid)
     return found
 
 
@@ -117,7 +117,7 @@ def expire(tx: Transaction, parent: Attr, terms: Terms, uid: int) -> bool:
     expired = False
     for old in checkpoints.newest_first(tx, parent.inode, 0, _RETENTION_REACH)[terms.keep :]:
         spared = old.pinned or (terms.keep_every and old.number % terms.keep_every == 0)
-        if not spared and _may_remove(parent, inodes.require(tx, old.inode), uid):
+        if not spared and _may_remove(tx, parent, inodes.require(tx, old.inode), uid):
             old.phase, expired = Phase.EXPIRED, True
             checkpoints.save(tx, old)
             tx.recall_from_all(old.inode)  # Mounts answer with its files that they have open.
@@ -140,14 +140,14 @@ def _abandon(tx: Transaction, top: Attr) -> None:
     inodes.drop_link(tx, top)
 
 
-def _may_remove(parent: Attr, top: Attr, uid: int) -> bool:
+def _may_remove(tx: Transaction, parent: Attr, top: Attr, uid: int) -> bool:
     """As `rm -r` by this user would: not another's, unless its mode lets others write."""
     shared = top.mode & (stat.S_IWGRP | stat.S_IWOTH) and not parent.mode & stat.S_ISVTX
-    return uid in (0, top.uid) or bool(shared)
+    return uid in (0, top.uid) or (bool(shared) and modes.allow(tx, top, modes.WRITE))
 
 
-def _require_removable(parent: Attr, top: Attr, uid: int) -> None:
-    if not _may_remove(parent, top, uid):
+def _require_removable(tx: Transaction, parent: Attr, top: Attr, uid: int) -> None:
+    if not _may_remove(tx, parent, top, uid):
         raise NotPermitted(f"the checkpoint belongs to user {top.uid}, who alone can remove it")
 
 

@@ -4,16 +4,18 @@ import math
 
 from nvstore.base.errors import NoSpace, TryAgain
 from nvstore.base.units import format_size
+from nvstore.protocol.limits import EXTENT_BYTES
 from nvstore_daemon.meta.db import backups, devices
 from nvstore_daemon.meta.db.database import value
 from nvstore_daemon.meta.db.events import Written
 from nvstore_daemon.meta.db.transaction import Transaction
 from nvstore_daemon.meta.db.volumes import NOT_DELETED, VOLUMES, Volume
 
-_FREEING = (
-    "SELECT EXISTS (SELECT 1 FROM released) OR EXISTS (SELECT 1 FROM devices WHERE state = 'up'"
-    " AND EXISTS (SELECT 1 FROM condemned WHERE device = devices.id AND backup < ?))"
-)
+_FREEING = f"""
+SELECT {EXTENT_BYTES} * (SELECT count(*) FROM (SELECT 1 FROM released LIMIT 4096) AS few)
+    + (SELECT coalesce(sum(size_bytes), 0) FROM (SELECT size_bytes FROM condemned WHERE backup < ?
+       AND device IN (SELECT id FROM devices WHERE state = 'up') LIMIT 4096) AS few)
+"""
 
 
 def check_write(tx: Transaction, size_bytes: int) -> None:
@@ -29,7 +31,10 @@ def check_write(tx: Transaction, size_bytes: int) -> None:
         tx.announce(Written(math.ceil(size_bytes * volume.layout.overhead)))
         return
     # That estimate errs on the high side, and so is no ground for an error.
-    if tx.presence.unreported_bytes() or value(tx.db, _FREEING, backups.oldest(tx)):
+    if (
+        spare_bytes + tx.presence.unreported_bytes() + value(tx.db, _FREEING, backups.oldest(tx))
+        >= 0
+    ):
         raise TryAgain("the pool is close to what is reserved for other volumes")
     raise NoSpace("the rest of the pool is reserved for other volumes; delete files or add devices")
 

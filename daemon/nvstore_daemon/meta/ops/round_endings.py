@@ -12,11 +12,17 @@ from nvstore_daemon.meta.db import checkpoints, entries, inodes, rounds
 from nvstore_daemon.meta.db.checkpoints import Phase
 from nvstore_daemon.meta.db.database import value
 from nvstore_daemon.meta.db.rounds import ROUNDS, Round
+from nvstore_daemon.meta.db.tokens import TOKENS
 from nvstore_daemon.meta.db.transaction import Transaction
 from nvstore_daemon.meta.db.volumes import VOLUMES
 from nvstore_daemon.meta.ops import catalog
 
 HUNG_UP = "died or lost its connection"
+
+_TOKEN_OF_ROUND = (
+    "id = (SELECT token FROM leases"
+    " WHERE id = (SELECT lease FROM ranks WHERE volume = ? AND round = ? AND rank = 0))"
+)
 
 
 def publish(tx: Transaction, volume: int, round_id: int) -> bool:
@@ -25,6 +31,7 @@ def publish(tx: Transaction, volume: int, round_id: int) -> bool:
     if current.state != RoundState.OPEN:
         return False
     _enter(tx, volume)
+    tx.token = TOKENS.find(tx.db, _TOKEN_OF_ROUND, volume, round_id)  # For what it may replace.
     terms = current.agreed
     assert current.voted == terms.world_size
     try:

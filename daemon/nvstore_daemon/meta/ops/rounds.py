@@ -2,7 +2,7 @@
 
 import stat
 
-from nvstore.base.errors import InvalidArgument, TryAgain
+from nvstore.base.errors import InvalidArgument, NotPermitted, TryAgain
 from nvstore.base.text import name_ranks, printable
 from nvstore.protocol import codec
 from nvstore.protocol.checkpoints import (
@@ -18,7 +18,7 @@ from nvstore.protocol.checkpoints import (
 from nvstore.protocol.files import Attr, Create
 from nvstore.protocol.limits import MAX_ATTEMPT_BYTES, MAX_WORLD_SIZE
 from nvstore.protocol.request import Done
-from nvstore_daemon.meta.db import checkpoints, entries, inodes, rounds
+from nvstore_daemon.meta.db import checkpoints, entries, inodes, modes, rounds
 from nvstore_daemon.meta.db.checkpoints import Checkpoint, Phase
 from nvstore_daemon.meta.db.database import all_in
 from nvstore_daemon.meta.db.rounds import ROUNDS, Round
@@ -48,6 +48,8 @@ def join(tx: Transaction, request: Join, expect_retry: bool = False) -> Outcome:
         request.name,
         request.terms.attempt,
     )
+    if last and last.state == RoundState.OPEN and modes.is_bound(tx) and last.uid != request.uid:
+        raise NotPermitted(f"user {last.uid} is saving a checkpoint of this name")
     contest = ""
     if last and last.state != RoundState.PUBLISHED:
         again = _already_in(tx, last, request)
@@ -83,7 +85,7 @@ def vote(tx: Transaction, request: Vote) -> Done:
         "UPDATE ranks SET state = 'voted', written_bytes = ?, ended_ns = ?"
         " WHERE volume = ? AND round = ? AND rank = ?",
         [
-            (ballot.written_bytes, tx.now_ns, current.volume, current.id, ballot.rank)
+            (_written(ballot), tx.now_ns, current.volume, current.id, ballot.rank)
             for ballot in fresh
         ],
     )
@@ -97,7 +99,7 @@ def progress(tx: Transaction, request: Progress) -> Done:
     tx.db.run_many(
         "UPDATE ranks SET written_bytes = ?"
         " WHERE volume = ? AND round = ? AND lease = ? AND rank = ? AND state = 'writing'",
-        [(ballot.written_bytes, *whose, ballot.rank) for ballot in request.ballots],
+        [(_written(ballot), *whose, ballot.rank) for ballot in request.ballots],
     )
     return Done()
 
@@ -110,6 +112,11 @@ def abort(tx: Transaction, request: Abort) -> Outcome:
         reason = f"rank {request.rank} on {tx.lease.host} {printable(request.reason[:500])}"
         round_endings.abort_for(tx, current, tx.lease.id, reason, [request.rank])
     return current.outcome()
+
+
+def _written(ballot: Ballot) -> int:
+    """Bounded, so that the sum over a round fits a column."""
+    return max(0, min(ballot.written_bytes, (1 << 62) // MAX_WORLD_SIZE))
 
 
 def _check(request: Join) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from nvstore.base.errors import AccessDenied, NotPermitted, ReadOnly
+from nvstore.base.errors import AccessDenied, InvalidArgument, NotPermitted, ReadOnly
 from nvstore.protocol import blocks, checkpoints, files, leases, locks, nodes, tenants, volumes
 from nvstore.protocol.files import NOW_NS, Attr
 from nvstore.protocol.limits import ROOT_INODE
@@ -31,7 +31,8 @@ _ALSO_INODES: dict[type, str] = {
     files.List: "directory",
 }
 _SET_IDS = stat.S_ISUID | stat.S_ISGID
-_LINKS_TRIED = 16
+_MAX_DEPTH = 2048
+_MAX_OPENED = 8192
 
 
 def authorize(tx: Transaction, token: Token, request: Any) -> Request[Any]:
@@ -65,17 +66,24 @@ def _is_within_reach(tx: Transaction, token: Token, attr: Attr) -> bool:
         return True
     if attr.is_directory or not attr.links:
         return _is_walkable(tx, token, attr.parent)
-    query = f"SELECT parent FROM entries WHERE {VISIBLE} AND inode = ? LIMIT {_LINKS_TRIED}"
+    query = f"SELECT DISTINCT parent FROM entries WHERE {VISIBLE} AND inode = ?"
     parents = tx.db.all(query, *tx.view, attr.inode)
     return any(_is_walkable(tx, token, parent) for (parent,) in parents)
 
 
 def _is_walkable(tx: Transaction, token: Token, directory: int) -> bool:
-    while (here := inodes.find(tx, directory)) and modes.allow(tx, here, SEARCH):
-        if here.inode in (token.root, ROOT_INODE):
-            return here.inode == token.root
-        directory = here.parent
-    return False
+    known, passed = tx.walkable, list[int]()
+    while directory not in known:
+        here = inodes.find(tx, directory) if len(passed) < _MAX_DEPTH else None
+        if here is None or not modes.allow(tx, here, SEARCH):
+            known[directory] = False
+        elif directory in (token.root, ROOT_INODE):
+            known[directory] = directory == token.root
+        else:
+            passed.append(directory)
+            directory = here.parent
+    known.update(dict.fromkeys(passed, known[directory]))
+    return known[directory]
 
 
 def _is_whole(token: Token) -> bool:
@@ -125,6 +133,8 @@ def _create_snapshot(tx: Transaction, request: volumes.CreateSnapshot) -> None:
 
 
 def _update_lease(tx: Transaction, request: leases.UpdateLease) -> leases.UpdateLease:
+    if len(request.opened) + len(request.closed) > _MAX_OPENED:
+        raise InvalidArgument(f"a report names up to {_MAX_OPENED} files")
     if not request.opened or _is_whole(token := _token(tx)):
         return request
     found = inodes.find_many(tx, list(request.opened)).values()
