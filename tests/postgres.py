@@ -47,7 +47,7 @@ class PrivatePostgres:
             self._user = {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
 
     def __enter__(self):
-        options = ["-U", "nvstore", "-A", "trust", "-E", "UTF8", "--no-locale", "--no-sync"]
+        options = ["-U", "nvstore", "-A", "trust", "--no-locale", "--no-sync"]
         command = [self._programs / "initdb", "-D", self.directory, *options]
         subprocess.run(command, check=True, capture_output=True, cwd="/", **self._user)
         self.start()

@@ -85,7 +85,8 @@ def init(
         print_json({"cluster_id": identity, "cluster": cluster_path, "meta_config": meta_path})
     else:
         say(f"Wrote {cluster_path}. It holds the key: copy it to each host, with mode 0600.")
-        say(f"Start the metadata server with: nvstored meta --config {meta_path}")
+        say("Start the metadata server with `nvstore systemd install --now`, or:")
+        say(f"nvstored meta --config {meta_path}")
 
 
 @commands.command("rotate-key")

@@ -71,7 +71,8 @@ def add(
         refuse_existing(config_path)
         _record(name, rack)
         write_config(config_path, {key: value for key, value in keys.items() if value})
-    say(f"Added node {name}. Start it with: nvstored storage --config {config_path}")
+    say(f"Added node {name}. Start it with `nvstore systemd install --now`, or:")
+    say(f"nvstored storage --config {config_path}")
 
 
 def _record(name: str, rack: str | None) -> None:

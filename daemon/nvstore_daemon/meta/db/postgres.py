@@ -28,6 +28,7 @@ IDLE_IN_TRANSACTION_S = 4
 
 _CONNECTION = {
     "application_name": "nvstore",
+    "client_encoding": "UTF8",
     "connect_timeout": "3",
     "target_session_attrs": "read-write",
     "keepalives_idle": "3",
