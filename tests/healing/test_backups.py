@@ -3,6 +3,7 @@ import trio
 
 from nvstore.base.errors import AlreadyExists, Busy, Corrupt
 from nvstore.base.units import MIB
+from nvstore.protocol.nodes import Heartbeat
 from nvstore.protocol.operating import ClearAlarm, Drain, ReadBackup, ReleaseBackups, TakeBackup
 from nvstore.protocol.upkeep import Check
 from nvstore_daemon.meta.config import MetaConfig, UpkeepConfig
@@ -75,6 +76,18 @@ async def test_a_backup_brings_back_files_whose_every_device_was_since_replaced(
     await trio.sleep(10)
     assert await sim.fsck() == []
     assert (await sim.status()).degraded_extents == 0
+
+
+@simulated
+async def test_an_alarm_cleared_before_the_devices_have_reported_stays_cleared(sim):
+    backup = await back_up(sim)
+    await fill(sim, await sim.client(), 3)
+    await trio.sleep(2)
+    sim.network.meddlers.append(lambda message: 2.0 if message.request is Heartbeat else None)
+    await come_back_from(sim, backup)
+    await sim.operate(ClearAlarm())
+    await trio.sleep(8)
+    assert not (await sim.status()).alarm
 
 
 @simulated(backup_hold_s=60)

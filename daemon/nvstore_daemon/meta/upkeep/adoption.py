@@ -51,7 +51,11 @@ class Adopter:
         """A device that came up during the search would delete copies that nobody has looked at."""
         while True:
             await self.catch_up()
-            if await self._crew.committer.write(partial(_clear, searched=self._searched or ())):
+            searched = self._searched or ()
+            # Until a device has reported, its witness would sound the alarm again.
+            if not self._crew.heard_from.issuperset(searched):
+                await trio.sleep(0.1)
+            elif await self._crew.committer.write(partial(_clear, searched=searched)):
                 return
 
     async def _find_missing(self, device: DeviceId) -> None:

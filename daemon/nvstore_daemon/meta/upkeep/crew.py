@@ -48,6 +48,7 @@ class Crew:
         self.open_keys = (self._keys.lease, 0)
         """Replaced whole, because the database thread reads it."""
         self._pool = (self.daemons.map, Pool((), 0))
+        self.heard_from: set[DeviceId] = set()
         self._busy_until: dict[str, float] = {}
         self._next_turn: dict[DeviceId, float] = {}
 
@@ -67,6 +68,7 @@ class Crew:
         return self._pool[1]
 
     def heard(self, request: Heartbeat) -> None:
+        self.heard_from.update(report.id for report in request.devices)
         if request.busy:
             self._busy_until[request.node] = trio.current_time() + _BUSY_S
 
