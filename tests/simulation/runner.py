@@ -1,6 +1,7 @@
 """Runs a test in a simulation. The run follows from the test's name, parameters included."""
 
 import functools
+import gc
 import inspect
 import logging
 import tempfile
@@ -49,6 +50,7 @@ def simulate(scenario, seed, **shape):
         return result
 
     logging.getLogger().addHandler(bugs := _Bugs())
+    gc.disable()  # Collecting an abandoned generator starts a task, at a moment no seed decides.
     try:
         with (
             tempfile.TemporaryDirectory(dir=_MEMORY if _MEMORY.is_dir() else None) as directory,
@@ -61,6 +63,8 @@ def simulate(scenario, seed, **shape):
                 main, Path(directory), url, clock=trio.testing.MockClock(autojump_threshold=0)
             )
     finally:
+        gc.collect(0)
+        gc.enable()
         logging.getLogger().removeHandler(bugs)
 
 

@@ -44,6 +44,9 @@ class Client:
     """The highest that it has sent. No connection outlives the server, so memory is enough."""
     changed: trio.Event = field(default_factory=trio.Event)
 
+    def __hash__(self) -> int:
+        return self.lease.id  # Not its address, or no simulation could be replayed.
+
     @property
     def connected(self) -> bool:
         return self.peer is not None and self.peer.connected
