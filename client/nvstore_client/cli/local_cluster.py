@@ -52,6 +52,7 @@ class LocalCluster:
         meta_count: int | None,
     ) -> None:
         """Create what is missing and start what is dead. None means as it is, or the default."""
+        self._wanted_metas(meta_count, self._chosen_database(database))
         self.directory.mkdir(parents=True, exist_ok=True)
         with locked_directory(self.directory):
             self._refuse_foreign_files()
@@ -91,7 +92,7 @@ class LocalCluster:
             )
 
     def _chosen_database(self, wanted: str | None) -> str:
-        if not self.cluster_path.exists():
+        if not (self.cluster_path.exists() and self.meta.config_path.exists()):
             return wanted or "meta.db"
         config = self.meta.config()
         database = config.get("database", str)
@@ -191,6 +192,9 @@ class LocalCluster:
             with connect(self.cluster_path) as cluster:
                 devices = cluster.devices()
         except (Unavailable, Unreachable):
+            cause = nvstored.last_complaint(self.meta.log_path.read_text(errors="replace"), 0)
+            if "standing by, for" in cause and time.monotonic() > judged_at:
+                raise Unavailable(f"cannot use {cause.partition(', for ')[2]}") from None
             return [self.meta]
         serving = {device.node for device in devices if device.is_up}
         for device in devices:

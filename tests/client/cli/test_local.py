@@ -1,5 +1,6 @@
 import json
 import os
+import socket
 import subprocess
 
 import pytest
@@ -64,12 +65,21 @@ def test_a_size_that_does_not_fit_leaves_no_device_behind(cli, directory):
 
 
 def test_what_is_not_supported_is_refused_before_anything_is_made(cli, directory):
-    line = cli.fails("local", "up", directory, "--database", "postgresql://me:secret@127.0.0.1/db")
-    assert "not supported yet" in line
+    line = cli.fails("local", "up", directory, "--database", "mysql://me:secret@127.0.0.1/db")
+    assert "not supported" in line
     assert "secret" not in line
-    assert "not supported yet" in cli.fails("local", "up", directory, "--meta-servers", 2)
+    assert "need --database" in cli.fails("local", "up", directory, "--meta-servers", 2)
     assert "holds no local cluster" in cli.fails("local", "down", directory)
     assert not directory.exists()
+
+
+def test_a_database_that_does_not_answer_is_named_without_its_password(cli, directory):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        url = f"postgresql://me:secret@127.0.0.1:{closed.getsockname()[1]}/db"
+        line = cli.fails("local", "up", directory, "--database", url, "--nodes", 1, "--size", "32M")
+    assert "cannot use PostgreSQL database 'db'" in line and "refused" in line
+    assert "secret" not in line + (directory / "meta1.log").read_text()
 
 
 def test_another_clusters_file_is_left_alone(cli, directory):
