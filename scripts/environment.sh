@@ -3,6 +3,9 @@
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd -P)
 
+# The tests start hundreds of processes, each of which would else compile all that it imports.
+unset PYTHONDONTWRITEBYTECODE
+
 fail() {
     echo "$0: $*" >&2
     exit 1
@@ -36,7 +39,7 @@ activate_venv() {
     if [ "$(install_state)" != "$(cat "$stamp" 2>/dev/null)" ]; then
         echo "Installing nvstore into .venv"
         (cd "$root" && "$venv/bin/python" -m pip install --quiet --disable-pip-version-check \
-            --editable ".${extra:+[$extra]}") || fail "pip could not install nvstore; see above"
+            --no-compile --editable ".${extra:+[$extra]}") || fail "pip could not install nvstore; see above"
         install_state >"$stamp"
     fi
     export PATH=$venv/bin:$PATH
