@@ -5,7 +5,9 @@ import gc
 import inspect
 import logging
 import tempfile
+import threading
 from pathlib import Path
+from random import Random
 from unittest import mock
 
 import trio
@@ -27,6 +29,14 @@ class _Bugs(logging.Handler):
     def emit(self, record):
         if record.exc_info:
             self.found.append(record.exc_info[1])
+
+
+class _RandomOfThread(threading.local):
+    """Trio has one generator for all threads, and the library keeps a loop running in another."""
+
+    def __init__(self, seed):
+        own = Random(seed)
+        self.random, self.shuffle, self.uniform = own.random, own.shuffle, own.uniform
 
 
 def simulate(scenario, seed, **shape):
@@ -57,8 +67,8 @@ def simulate(scenario, seed, **shape):
             database_for_test() as url,
             # Trio shuffles runnable tasks, and offers only these private names to seed that.
             mock.patch.object(scheduler, "_ALLOW_DETERMINISTIC_SCHEDULING", True),
+            mock.patch.object(scheduler, "_r", _RandomOfThread(seed)),
         ):
-            scheduler._r.seed(seed)
             return trio.run(
                 main, Path(directory), url, clock=trio.testing.MockClock(autojump_threshold=0)
             )

@@ -5,6 +5,7 @@ shorter, which keeps the default suite quick.
 """
 
 import os
+import threading
 from functools import partial
 from random import Random
 
@@ -70,8 +71,19 @@ def test_the_promises_hold(seed):
     run(seed)
 
 
-def test_a_seed_replays_exactly():
-    assert run(0) == run(0) != run(len(SHAPES))
+def test_a_seed_replays_exactly_whatever_other_threads_do():
+    done = threading.Event()
+
+    async def tick():
+        while not done.is_set():
+            await trio.sleep(0.01)
+
+    alone = run(0)
+    threading.Thread(target=trio.run, args=(tick,)).start()
+    try:
+        assert alone == run(0) != run(len(SHAPES))
+    finally:
+        done.set()
 
 
 def acknowledge_before_flushing(patch):
