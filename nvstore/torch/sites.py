@@ -7,26 +7,19 @@ from typing import Any, Protocol, Self
 
 from nvstore.api.catalog import Catalog
 from nvstore.api.checkpoint import Checkpoint
-from nvstore.api.cluster import Cluster
 from nvstore.api.control import require_mounted
-from nvstore.api.link import Link
 from nvstore.api.mounted import MountedCatalog, MountedCheckpoint
 from nvstore.api.places import Place, parse_place
 from nvstore.api.ranges import Copy
 from nvstore.api.ranks import Seat
-from nvstore.api.volume import Volume
-from nvstore.base.cluster_file import ClusterFile
+from nvstore.api.shared import AnyCluster as AnyCluster
+from nvstore.api.shared import shared_cluster
 from nvstore.base.errors import Corrupt, Error, InvalidArgument
 from nvstore.base.text import quoted
-from nvstore.fs.settings import Settings
 from nvstore.torch.local import LocalDirectory
 
 AnyPlace = str | os.PathLike[str]
-AnyCluster = Cluster | str | os.PathLike[str] | None
 Round = Checkpoint | MountedCheckpoint
-
-_links: dict[ClusterFile, Link] = {}
-"""A writer is made for each save. They all share one lease and its connections."""
 
 
 class RangeFile(Protocol):
@@ -94,7 +87,8 @@ def is_place(spelled: AnyPlace) -> bool:
 class Site:
     def __init__(self, place: Place, cluster: AnyCluster) -> None:
         self.place = place
-        self._volume = None if place.volume is None else _open_volume(place.volume, cluster)
+        name = place.volume
+        self._volume = None if name is None else shared_cluster(cluster).volume(name)
         self.catalog: Catalog = self._volume.checkpoints if self._volume else MountedCatalog()
 
     def join(self, seat: Seat) -> Round:
@@ -133,11 +127,3 @@ def read_whole(folder: Folder, name: str) -> bytearray:
         return data
     finally:
         file.close()
-
-
-def _open_volume(name: str, cluster: AnyCluster) -> Volume:
-    if isinstance(cluster, Cluster):
-        return cluster.volume(name)
-    file = ClusterFile.load(cluster)
-    link = _links.get(file) or _links.setdefault(file, Link(file, Settings()))
-    return Cluster(link, file).volume(name)
