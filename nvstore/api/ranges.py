@@ -19,7 +19,7 @@ Range = tuple[int, memoryview]
 Copy = tuple[int, int, int]
 """An offset in the source, an offset in the target, and a length."""
 
-_READS_AT_ONCE = 8
+READS_AT_ONCE = 8
 _COPIES_AT_ONCE = 32
 
 
@@ -29,7 +29,7 @@ async def read(handle: Handle, ranges: Sequence[Range]) -> int:
     async def read_part(part: Range) -> None:
         counts.append(await handle.read_into(*part))
 
-    await for_each(read_part, _by_window(ranges), _READS_AT_ONCE)
+    await for_each(read_part, _by_window(ranges), READS_AT_ONCE)
     return sum(counts)
 
 

@@ -23,6 +23,7 @@ _MODULES = {
     "status": "status",
     "top": "top",
     "doctor": "doctor",
+    "bench": "bench",
     "scrub": "checking",
     "fsck": "checking",
     "checkpoint": "checkpoint",
