@@ -18,7 +18,17 @@ setup(
     ext_modules=[
         Extension("nvstore.base._checksum", ["nvstore/base/_checksum.c"], libraries=["isal"]),
         Extension("nvstore.base._coding", ["nvstore/base/_coding.c"], libraries=["isal"]),
-        Extension("nvstore_daemon.storage._aio", ["daemon/nvstore_daemon/storage/_aio.c"]),
+        Extension(
+            "nvstore.extents._tables", ["nvstore/extents/_tables.c"], include_dirs=["nvstore/base"]
+        ),
+        *(
+            Extension(
+                f"nvstore_daemon.storage.{name}",
+                [f"daemon/nvstore_daemon/storage/{name}.c"],
+                include_dirs=["nvstore/base"],
+            )
+            for name in ("_aio", "_pieces")
+        ),
         Extension(
             "nvstore_client.fuse._hook", ["client/nvstore_client/fuse/_hook.c"], libraries=["dl"]
         ),

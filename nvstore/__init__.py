@@ -37,8 +37,10 @@ if TYPE_CHECKING:
     from nvstore.api.directory import Directory
     from nvstore.api.disk import Disk
     from nvstore.api.file import File
+    from nvstore.api.index import FileIndex
     from nvstore.api.mounted import MountedCheckpoint, checkpoint, latest_checkpoint
     from nvstore.api.volume import Volume
+    from nvstore.api.writing import NewFile
 
 # Imported on first use, so that a daemon or `nvstore --help` does not load the whole client.
 _API_MODULES = {
@@ -47,7 +49,9 @@ _API_MODULES = {
     "Directory": "directory",
     "Disk": "disk",
     "File": "file",
+    "FileIndex": "index",
     "MountedCheckpoint": "mounted",
+    "NewFile": "writing",
     "Volume": "volume",
     "checkpoint": "mounted",
     "connect": "cluster",
@@ -56,10 +60,11 @@ _API_MODULES = {
 
 __all__ = [
     "AccessDenied", "AlreadyExists", "BadConfig", "Busy", "Checkpoint", "CheckpointAborted",
-    "Cluster", "Corrupt", "Directory", "Disk", "Error", "File", "InvalidArgument", "IsADirectory",
-    "LeaseEnded", "MountedCheckpoint", "NoSpace", "NotADirectory", "NotEmpty", "NotFound",
-    "NotPermitted", "QuotaExceeded", "ReadOnly", "Sealed", "Stale", "Unavailable", "Volume",
-    "WrongKey", "__version__", "checkpoint", "connect", "latest_checkpoint",
+    "Cluster", "Corrupt", "Directory", "Disk", "Error", "File", "FileIndex", "InvalidArgument",
+    "IsADirectory", "LeaseEnded", "MountedCheckpoint", "NewFile", "NoSpace", "NotADirectory",
+    "NotEmpty", "NotFound", "NotPermitted", "QuotaExceeded", "ReadOnly", "Sealed", "Stale",
+    "Unavailable", "Volume", "WrongKey", "__version__", "checkpoint", "connect",
+    "latest_checkpoint",
 ]  # fmt: skip
 
 if not TYPE_CHECKING:

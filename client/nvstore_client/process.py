@@ -2,10 +2,10 @@
 
 import contextlib
 import ctypes
-import gc
 import os
 from pathlib import Path
 
+from nvstore.base import service
 from nvstore.base.units import MIB
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -24,8 +24,7 @@ def tune_memory(buffer_bytes: int) -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_THRESHOLD, 2 * MIB)
         mallopt(_M_TRIM_THRESHOLD, min(buffer_bytes // 2, 1 << 30))
-    gc.freeze()
-    gc.set_threshold(20_000, 20, 100)
+    service.collect_garbage_seldom()
 
 
 def become_io_flusher() -> None:

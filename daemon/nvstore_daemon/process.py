@@ -34,6 +34,7 @@ def run_server(daemon: Daemon) -> None:
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):  # A hard limit can be over the kernel's own.
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    service.collect_garbage_seldom()
     try:
         trio.run(_serve_until_signalled, daemon)
     except BaseExceptionGroup as group:

@@ -2,15 +2,15 @@
 
 import os
 import posixpath
-import stat
 from types import TracebackType
 from typing import Self
 
 import trio
 
-from nvstore.api import packer, paths, portal
+from nvstore.api import packer, paths, portal, writing
 from nvstore.api.file import write_borrowed
 from nvstore.api.link import Link
+from nvstore.api.packs import is_packable
 from nvstore.api.paths import AnyPath, Where
 from nvstore.api.ranks import Seat, describe_failure, is_own_failure
 from nvstore.api.tree import Tree
@@ -105,11 +105,9 @@ class Checkpoint(Tree):
         """A new file takes its name at once: a round that lost any bytes is never published."""
         if where.path.endswith(b"/"):
             return await super()._write(filesystem, where, data)
-        if 0 < len(data) <= packer.SMALL_BYTES:
-            parent, name = await paths.locate(filesystem, where, make=True)
-            request = where.create(parent, name, stat.S_IFREG | 0o666)
-            if await packer.create(filesystem, request, data):
-                return self._joined().count(len(data))
+        small = len(data) <= packer.SMALL_BYTES and is_packable(where.path, len(data))
+        if small and await packer.write(filesystem, where, data):
+            return self._joined().count(len(data))
         try:
             handle = await paths.open_or_create(filesystem, where, exclusive=True, truncate=False)
         except AlreadyExists:
@@ -119,6 +117,13 @@ class Checkpoint(Tree):
         finally:
             filesystem.release(handle)
         return None
+
+    async def _write_chunk(self, filesystem: FileSystem, chunk: list[writing.Taken]) -> None:
+        await super()._write_chunk(filesystem, chunk)
+        self._joined().count(sum(len(file[1]) for file in chunk))
+
+    def _checked(self, paths: list[bytes]) -> list[bytes]:
+        return [self._where(path).path for path in paths]
 
     def _joined(self) -> Rank:
         if self._member is None:

@@ -122,10 +122,18 @@ class Link:
         *arguments: *Arguments,
     ) -> T:
         """Call `function` in the trio thread. With no volume, its lease only administers."""
-        if self.closed:
-            raise InvalidArgument("the connection to the cluster has been closed")
-        attachments = self._attachments()
+        attachments = self._open_attachments()
         return attachments.portal.run(attachments.call, volume, function, arguments)
+
+    def begin(
+        self,
+        volume: str,
+        function: Callable[[FileSystem, *Arguments], Awaitable[T]],
+        *arguments: *Arguments,
+    ) -> Callable[[], T]:
+        """Like `run`, but return at once with a function that waits for the result."""
+        attachments = self._open_attachments()
+        return attachments.portal.begin(attachments.call, volume, function, arguments)
 
     def start(
         self,
@@ -147,6 +155,11 @@ class Link:
             self.closed = True
             attachments = self._attachments()
             attachments.portal.run(attachments.close)
+
+    def _open_attachments(self) -> _Attachments:
+        if self.closed:
+            raise InvalidArgument("the connection to the cluster has been closed")
+        return self._attachments()
 
     def _attachments(self) -> _Attachments:
         own = portal.current()

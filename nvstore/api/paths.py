@@ -2,6 +2,7 @@
 
 import os
 import stat
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from nvstore.base.errors import AlreadyExists, InvalidArgument, IsADirectory, NotFound
@@ -31,6 +32,13 @@ class Where:
     def create(self, parent: int, name: bytes, mode: int, target: bytes = b"") -> Create:
         mode = mode if target else mode & ~self.umask
         return Create(parent, name, mode, os.geteuid(), os.getegid(), target=target)
+
+
+def encode_all(paths: Iterable[AnyPath]) -> list[bytes]:
+    return [
+        path.encode("ascii") if type(path) is str and path.isascii() else os.fsencode(path)
+        for path in paths
+    ]
 
 
 async def resolve(filesystem: FileSystem, where: Where, follow: bool = True) -> Attr:

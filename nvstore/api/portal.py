@@ -45,6 +45,15 @@ class _Errand:
             else:
                 relay.add(self)
 
+    def outcome(self) -> Any:
+        error, self.error = self.error, None
+        if error is not None:
+            try:
+                raise error
+            finally:
+                del error
+        return self.result
+
 
 class _Relay:
     """Wakes waiting threads one after another, each by the one before.
@@ -103,14 +112,22 @@ class Portal:
             self._run_alone(errand)
         else:
             self._run_among_others(errand)
-        error, errand.error = errand.error, None
-        if error is not None:
-            try:
-                raise error
-            finally:
-                del error
-        result: T = errand.result
+        result: T = errand.outcome()
         return result
+
+    def begin(
+        self, function: Callable[[*Arguments], Awaitable[T]], *arguments: *Arguments
+    ) -> Callable[[], T]:
+        """Start a coroutine that uses none of the caller's memory. Return what waits for it."""
+        errand = _Errand(function, arguments)
+        self._token.run_sync_soon(self._begin_alone, errand)
+
+        def wait() -> T:
+            with errand.done:
+                result: T = errand.outcome()
+                return result
+
+        return wait
 
     def start(
         self, function: Callable[[*Arguments], Awaitable[Any]], *arguments: *Arguments

@@ -3,17 +3,17 @@
 import contextlib
 import os
 import stat
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar, TypeVarTuple
+from typing import Any, Literal, TypeVar, TypeVarTuple, overload
 
-from nvstore.api import paths
+from nvstore.api import paths, writing
 from nvstore.api.file import File, write_borrowed
 from nvstore.api.link import Link
 from nvstore.api.memory import source_bytes, target_bytes
-from nvstore.api.paths import AnyPath, Where
-from nvstore.base.errors import InvalidArgument, NotADirectory, NotFound
-from nvstore.base.tasks import for_each
+from nvstore.api.paths import AnyPath, Where, encode_all
+from nvstore.api.reading import Errors, Reading
+from nvstore.base.errors import Error, InvalidArgument, NotADirectory, NotFound
 from nvstore.base.text import quoted
 from nvstore.fs.file import Handle
 from nvstore.fs.filesystem import FileSystem
@@ -27,7 +27,6 @@ T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
 
 _MODES = {"rb", "wb", "ab", "xb", "r+b", "w+b", "a+b", "x+b"}
-_FILES_AT_ONCE = 32
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,11 +64,29 @@ class Tree:
         with target_bytes(buffer) as into:
             return self._run(_read_into, self._where(path), offset, into)
 
-    def read_many(self, paths: Iterable[AnyPath]) -> list[bytearray]:
-        """Read whole files, several at once, and return them in order. Any failure raises."""
+    @overload
+    def read_many(
+        self, paths: Iterable[AnyPath], *, errors: Literal["raise"] = ...
+    ) -> list[bytearray]: ...
+    @overload
+    def read_many(self, paths: Iterable[AnyPath], *, errors: Errors) -> list[bytearray | Error]: ...
+    def read_many(self, paths: Iterable[AnyPath], *, errors: Errors = "raise") -> list[Any]:
+        """Read whole files in batches, and return them in order.
+
+        With `errors="return"`, a file that cannot be read has its error in its place.
+        """
         if isinstance(paths, str | bytes):
             raise InvalidArgument("read_many takes a list of paths; use read for one")
-        return self._run(_read_many, [self._where(path) for path in paths])
+        return self._read_many(self._checked(encode_all(paths)), errors)
+
+    def write_many(self, files: Mapping[Any, Any] | Iterable[writing.Item]) -> None:
+        """Like `write` for each path and buffer in turn, with small files packed together.
+
+        After an error, the files before its `path` are written.
+        """
+        for chunk in writing.chunks(files.items() if isinstance(files, Mapping) else files):
+            self._checked([file[0] for file in chunk])
+            self._run(self._write_chunk, chunk)
 
     def open(self, path: AnyPath, mode: str = "rb") -> File:
         """Open a binary file. A mode that creates it also creates missing parent directories."""
@@ -156,6 +173,18 @@ class Tree:
     def _where(self, path: AnyPath) -> Where:
         return Where(os.fsencode(path), self._umask, self._top)
 
+    def _checked(self, paths: list[bytes]) -> list[bytes]:
+        """Refuse what `_where` would, without the cost of calling it for each."""
+        return paths
+
+    def _read_many(self, paths: list[bytes], errors: Errors) -> list[Any]:
+        reading = Reading(len(paths), paths.__getitem__, self._where(".").start, errors, True)
+        self._run(reading.run)
+        return reading.results
+
+    async def _write_chunk(self, filesystem: FileSystem, chunk: list[writing.Taken]) -> None:
+        await writing.write_chunk(filesystem, self._where("."), chunk)
+
     def _adopt(self, handle: Handle) -> Handle:
         return handle
 
@@ -206,22 +235,6 @@ async def _open(filesystem: FileSystem, where: Where, mode: str, confirm: bool) 
 
 async def _duplicate(filesystem: FileSystem, handle: Handle) -> Handle:
     return await filesystem.open(await filesystem.stat(handle.file.inode), writable=False)
-
-
-async def _read_many(filesystem: FileSystem, places: list[Where]) -> list[bytearray]:
-    found = [bytearray()] * len(places)
-
-    async def read_one(index: int) -> None:
-        handle = await paths.open_existing(filesystem, places[index], writable=False)
-        try:
-            data = bytearray((await handle.file.attr_for_reading(0, 0)).size)
-            count = await handle.read_into(0, memoryview(data))
-            found[index] = data if count == len(data) else data[:count]
-        finally:
-            filesystem.release(handle)
-
-    await for_each(read_one, range(len(places)), min(len(places), _FILES_AT_ONCE))
-    return found
 
 
 async def _read_into(filesystem: FileSystem, where: Where, offset: int, into: memoryview) -> int:

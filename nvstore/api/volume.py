@@ -1,13 +1,19 @@
 """A volume, used without a mount."""
 
+import os
+from collections.abc import Iterable
+from typing import Any
+
 from nvstore.api import identity
 from nvstore.api.catalog import Catalog, VolumeCatalog
 from nvstore.api.checkpoint import Checkpoint
 from nvstore.api.directory import Directory
 from nvstore.api.disk import Disk
+from nvstore.api.index import FileIndex
 from nvstore.api.link import Link
 from nvstore.api.paths import AnyPath
 from nvstore.api.ranks import Seat, take_seat
+from nvstore.api.reading import Errors
 from nvstore.api.tree import Tree
 from nvstore.protocol.checkpoints import DEFAULT_ROUND_TIMEOUT_S
 from nvstore.protocol.volumes import GetVolume, VolumeInfo
@@ -20,6 +26,7 @@ class Volume(Tree):
         super().__init__(link, name, identity.umask())
         self.name = name
         self.checkpoints: Catalog = VolumeCatalog(link, name)
+        self._indexes: dict[tuple[bytes, tuple[str, ...]], FileIndex] = {}
 
     def __repr__(self) -> str:
         return f"<nvstore.Volume {self.name}>"
@@ -27,8 +34,23 @@ class Volume(Tree):
     def info(self) -> VolumeInfo:
         return self._call(GetVolume())
 
+    def index(self, path: AnyPath = "/", pattern: str | Iterable[str] = ()) -> FileIndex:
+        """List the files below a directory, or those whose relative path matches a pattern.
+
+        A snapshot's index also says where small files lie. It is kept, and `read_many` uses it.
+        """
+        key = (os.fsencode(path), (pattern,) if isinstance(pattern, str) else tuple(pattern))
+        if (found := self._indexes.get(key)) is None:
+            found = FileIndex(self._link, self.name, *key)
+        if "@" in self.name:
+            self._indexes[key] = found
+        return found
+
     def open_directory(self, path: AnyPath) -> Directory:
-        """Hold a directory open. `keep`, `overwrite` and `delete` leave a held checkpoint whole."""
+        """Hold a directory open. `keep`, `overwrite` and `delete` leave a held checkpoint whole.
+
+        While the top of a snapshot is held, the snapshot cannot be deleted.
+        """
         return Directory(self._link, self.name, self._where(path))
 
     def attach(self, *, read_only: bool = False, force: bool = False) -> Disk:
@@ -63,3 +85,9 @@ class Volume(Tree):
     def latest_checkpoint(self, parent: AnyPath) -> str | None:
         """Return the newest checkpoint's path, or None if there is none. An outage raises."""
         return self.checkpoints.latest(parent)
+
+    def _read_many(self, paths: list[bytes], errors: Errors) -> list[Any]:
+        for index in list(self._indexes.values()):
+            if (found := index.read_paths(paths, errors)) is not None:
+                return found
+        return super()._read_many(paths, errors)

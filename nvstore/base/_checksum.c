@@ -6,7 +6,8 @@
 #include <stdint.h>
 #include <string.h>
 
-#define BLOCK_BYTES 4096
+#include "ranges.h"
+
 /* Below this, giving up the GIL costs more than the checksums do. */
 #define UNLOCK_BYTES (64 * 1024)
 #define STEP_BYTES (1 << 30)
@@ -99,7 +100,59 @@ done:
     return result;
 }
 
+/* Returns a new reference: the range's bytes, or None if a block does not match its checksum. */
+static PyObject *checked_range(struct range range, PyObject *prefix, char *blocks,
+                               const char *stored, int mutable)
+{
+    char *prefix_bytes;
+    Py_ssize_t prefix_size;
+    if (!prefix || PyBytes_AsStringAndSize(prefix, &prefix_bytes, &prefix_size))
+        return NULL;
+    uint32_t seed = extend(~0u, prefix_bytes, (size_t)prefix_size);
+    for (uint32_t i = 0; i < blocks_of(range); i++) {
+        char actual[CHECKSUM_BYTES];
+        Py_buffer block = {.buf = blocks + (size_t)i * BLOCK_BYTES, .len = BLOCK_BYTES};
+        sum_blocks(&block, 1, seed, first_block_of(range) + i, actual);
+        if (memcmp(actual, stored + (size_t)i * CHECKSUM_BYTES, CHECKSUM_BYTES))
+            Py_RETURN_NONE;
+    }
+    const char *start = blocks + range.offset % BLOCK_BYTES;
+    return (mutable ? PyByteArray_FromStringAndSize : PyBytes_FromStringAndSize)(start, range.length);
+}
+
+static PyObject *checked_ranges(PyObject *module, PyObject *args)
+{
+    Py_buffer blocks, ranges;
+    const char *stored;
+    Py_ssize_t stored_size;
+    PyObject *prefixes;
+    int mutable;
+    if (!PyArg_ParseTuple(args, "y*y#y*O!p", &blocks, &stored, &stored_size, &ranges, &PyList_Type,
+                          &prefixes, &mutable))
+        return NULL;
+    size_t count = (size_t)ranges.len / sizeof(struct range), at = 0;
+    size_t held = Py_MIN((size_t)blocks.len / BLOCK_BYTES, (size_t)stored_size / CHECKSUM_BYTES);
+    PyObject *found = PyList_New((Py_ssize_t)count);
+    for (size_t i = 0; found && i < count; i++) {
+        struct range range = range_at(ranges.buf, i);
+        PyObject *data = at + blocks_of(range) > held
+                             ? Py_NewRef(Py_None)
+                             : checked_range(range, PyList_GetItem(prefixes, range.key),
+                                             (char *)blocks.buf + at * BLOCK_BYTES,
+                                             stored + at * CHECKSUM_BYTES, mutable);
+        if (data)
+            PyList_SET_ITEM(found, i, data);
+        else
+            Py_CLEAR(found);
+        at += blocks_of(range);
+    }
+    PyBuffer_Release(&blocks);
+    PyBuffer_Release(&ranges);
+    return found;
+}
+
 static PyMethodDef methods[] = {
+    {"checked_ranges", checked_ranges, METH_VARARGS, NULL},
     {"crc32c", crc32c, METH_VARARGS, NULL},
     {"block_checksums", block_checksums, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},

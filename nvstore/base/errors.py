@@ -13,6 +13,8 @@ class Error(OSError):
     """Any failure of nvstore. The message is one line that names the cause."""
 
     code: ClassVar[int] = codes.EIO
+    path: str | None = None
+    """Set by calls that take many paths: the one at fault."""
 
     def __init_subclass__(cls) -> None:
         _BY_NAME[cls.__name__] = cls
@@ -172,6 +174,15 @@ class CheckpointAborted(Error):
     def __init__(self, message: str, errno: int | None = None, ranks: Iterable[int] = ()) -> None:
         super().__init__(message, errno)
         self.ranks = tuple(ranks)
+
+
+def at_path(error: Error, path: str, verb: str) -> Error:
+    """Return the error of one file among many, with the path in its message and as `path`."""
+    named = quoted(path[:4096])
+    message = str(error) if named in str(error) else f"cannot {verb} {named}: {error}"
+    copy = rebuild(type(error).__name__, error.errno, message)
+    copy.path = path
+    return copy
 
 
 def from_os_error(error: OSError, path: str | bytes) -> Error:

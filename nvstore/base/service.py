@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import gc
 import logging
 import os
 import socket
@@ -72,6 +73,12 @@ class _JournalFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         prefix = f"<{_PRIORITIES.get(record.levelno, 2)}>"
         return prefix + super().format(record).replace("\n", f"\n{prefix}")
+
+
+def collect_garbage_seldom() -> None:
+    """A batch makes thousands of short-lived objects, and few cycles."""
+    gc.freeze()
+    gc.set_threshold(20_000, 20, 100)
 
 
 def log_to_stderr() -> None:

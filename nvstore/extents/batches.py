@@ -1,13 +1,17 @@
 """Reading many small ranges from one device in one request."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from nvstore.base.checksum import BLOCK_BYTES, block_checksums, blocks_for
+from nvstore.base.checksum import BLOCK_BYTES, checked_ranges, checksum_prefix
 from nvstore.base.errors import Error
 from nvstore.extents.devices import Devices
 from nvstore.extents.get import by_shard
-from nvstore.protocol.extents import BlockRange, Copy, Extent, GetMany
+from nvstore.protocol.extents import RANGE, Copy, DeviceId, Extent, GetMany, Key
+
+Found = bytes | bytearray | None
+"""None stands for a range that the caller has to ask for the careful way."""
 
 
 class Wanted(NamedTuple):
@@ -16,6 +20,47 @@ class Wanted(NamedTuple):
     offset: int
     """In the copy."""
     length: int
+
+
+@dataclass(slots=True)
+class Batch:
+    """One request in the making. Its blocks together are no more than an extent."""
+
+    device: DeviceId
+    keys: list[Key] = field(default_factory=list)
+    prefixes: list[bytes] = field(default_factory=list)
+    """What each key's checksums begin with."""
+    grants: list[bytes] = field(default_factory=list)
+    ranges: bytearray = field(default_factory=bytearray)
+    size_blocks: int = 0
+
+    def add(self, extent: Extent, copy: Copy, offset: int, length: int) -> None:
+        self.ranges += RANGE.pack(len(self.keys), offset, length)
+        self.size_blocks += -(-(offset % BLOCK_BYTES + length) // BLOCK_BYTES)
+        self.keys.append(copy.key)
+        self.prefixes.append(checksum_prefix(extent.id, copy.shard))
+        self.grants.append(extent.grant)
+
+    async def fetch(self, devices: Devices, mutable: bool = False) -> list[Found]:
+        count, size_bytes = len(self.ranges) // RANGE.size, self.size_blocks * BLOCK_BYTES
+        ranges, pooled = bytes(self.ranges), None
+        try:
+            await devices.prepare(size_bytes, count)
+            own = devices.map.grant
+            grants = tuple(grant or own for grant in self.grants) if own or any(self.grants) else ()
+            request = GetMany(self.device, tuple(self.keys), ranges, grants, devices.for_upkeep)
+            pooled = devices.batch_buffers.try_take(size_bytes)
+            blocks = pooled or memoryview(bytearray(size_bytes))
+            reply = await devices.call(self.device, request, into=[blocks])
+            found = checked_ranges(blocks, reply.checksums, ranges, self.prefixes, mutable)
+        except Error:
+            return [None] * count
+        finally:
+            if pooled is not None:
+                devices.batch_buffers.give(pooled)
+        for number in reply.failed:
+            found[number] = None
+        return found
 
 
 def locate(devices: Devices, extent: Extent, offset: int, length: int) -> Wanted | None:
@@ -30,36 +75,13 @@ def locate(devices: Devices, extent: Extent, offset: int, length: int) -> Wanted
             return None
     usable = [copy for copy in extent.copies if copy.shard == shard and devices.is_quick(copy)]
     if len(usable) > 1:
-        usable.sort(key=lambda copy: (devices.cost(copy), copy.device * (devices.turn | 1) % 1009))
+        usable.sort(key=lambda copy: (devices.cost(copy), devices.preference(copy.device)))
     return Wanted(extent, usable[0], offset, length) if usable else None
 
 
-async def fetch_batch(devices: Devices, batch: Sequence[Wanted]) -> list[bytes | None]:
-    """Return each range's bytes, or None where the caller has to ask for them the careful way.
-
-    The copies are on one device, and their blocks together are no more than an extent.
-    """
-    ranges = tuple(
-        BlockRange(
-            copy.key,
-            offset // BLOCK_BYTES,
-            blocks_for(offset % BLOCK_BYTES + length),
-            extent.grant or devices.map.grant,
-        )
-        for extent, copy, offset, length in batch
-    )
-    blocks = memoryview(bytearray(sum(one.block_count for one in ranges) * BLOCK_BYTES))
-    device = batch[0].copy.device
-    try:
-        await devices.prepare(len(blocks), len(batch))
-        request = GetMany(device, ranges, upkeep=devices.for_upkeep)
-        reply = await devices.call(device, request, into=[blocks])
-    except Error:
-        return [None] * len(batch)
-    found: list[bytes | None] = []
-    for wanted, asked, checksums in zip(batch, ranges, reply.checksums, strict=True):
-        size_bytes, start = asked.block_count * BLOCK_BYTES, wanted.offset % BLOCK_BYTES
-        own, blocks = blocks[:size_bytes], blocks[size_bytes:]
-        actual = block_checksums([own], wanted.extent.id, wanted.copy.shard, asked.first_block)
-        found.append(bytes(own[start : start + wanted.length]) if checksums == actual else None)
-    return found
+async def fetch_batch(devices: Devices, wanted: Sequence[Wanted]) -> list[Found]:
+    """The copies are on one device."""
+    batch = Batch(wanted[0].copy.device)
+    for one in wanted:
+        batch.add(*one)
+    return await batch.fetch(devices)

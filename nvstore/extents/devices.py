@@ -8,7 +8,7 @@ from typing import Protocol, TypeVar
 import trio
 
 from nvstore.base.address import STORAGE_PORT, Address
-from nvstore.base.buffers import BufferPool, Bytes
+from nvstore.base.buffers import Budget, BufferPool, Bytes
 from nvstore.base.errors import DeviceFailed, Error, IncompatibleVersion, Unreachable, WrongKey
 from nvstore.base.units import MIB, format_duration
 from nvstore.extents.hedging import Hedger
@@ -30,7 +30,10 @@ _LONGEST_SUSPICION_S = 60.0
 _SLOW_S = 2.0
 """Reads avoid a device for this long after a hedge has beaten it."""
 _CODING_BYTES = 32 * MIB
+_BATCH_BYTES = 64 * MIB
 _REMEMBERED_KEYS = 4096
+_SLOW, UNTRUSTED = 3, 4
+"""Costs of reading from a device. Lower ones are its distance."""
 
 
 class Meta(Protocol):
@@ -59,6 +62,8 @@ class Devices:
         self.hedger = Hedger(nursery)
         self.parity_buffers = BufferPool(_CODING_BYTES)
         self.decode_buffers = BufferPool(_CODING_BYTES)
+        self.batch_buffers = BufferPool(_BATCH_BYTES // 2)
+        self.batches_in_flight = Budget(_BATCH_BYTES)
         self._distances: dict[DeviceId, int] = {}
         self._slow_until: dict[DeviceId, float] = {}
         self._endpoint = endpoint
@@ -101,8 +106,7 @@ class Devices:
         return suspicion is None or suspicion.until < trio.current_time()
 
     def is_quick(self, copy: Copy) -> bool:
-        slow = self._slow_until.get(copy.device, 0) > trio.current_time()
-        return not slow and copy.key not in self._reported and self.is_trusted(copy.device)
+        return self.cost(copy) < _SLOW
 
     def note_slow(self, device_id: DeviceId) -> None:
         self._slow_until[device_id] = trio.current_time() + _SLOW_S
@@ -117,9 +121,18 @@ class Devices:
         return sorted(copies[first:] + copies[:first], key=self.cost)
 
     def cost(self, copy: Copy) -> int:
-        if self.is_quick(copy):
-            return self._distances[copy.device]
-        return 3 if self.is_trusted(copy.device) else 4
+        cost = self.device_cost(copy.device)
+        return max(cost, _SLOW) if copy.key in self._reported else cost
+
+    def device_cost(self, device_id: DeviceId) -> int:
+        if not self.is_trusted(device_id):
+            return UNTRUSTED
+        slow = device_id in self._slow_until and self._slow_until[device_id] > trio.current_time()
+        return _SLOW if slow else self._distances[device_id]
+
+    def preference(self, device_id: DeviceId) -> int:
+        """Orders devices that cost the same, differently for each client."""
+        return device_id * (self.turn | 1) % 1009
 
     def describe(self, device_id: DeviceId) -> str:
         device = self.by_id.get(device_id)

@@ -32,7 +32,11 @@ class _Damaged(Exception):
 
 def by_shard(extent: Extent, offset: int, length: int) -> list[tuple[int, int, int]]:
     """Return the shard, the offset in it and the length of each part of a range."""
-    size, end = extent.shard_bytes, offset + length
+    return split_by_shard(extent.shard_bytes, offset, length)
+
+
+def split_by_shard(size: int, offset: int, length: int) -> list[tuple[int, int, int]]:
+    end = offset + length
     return [
         (start // size, max(offset - start, 0), min(end, start + size) - max(offset, start))
         for start in range(offset - offset % size, end, size)

@@ -164,10 +164,11 @@ class FileSystem:
             raise
 
     async def close(self, handle: Handle) -> None:
-        """Release a handle. A checkpoint's reader says so at once, as retention waits for it."""
+        """Release a handle. One that keeps a checkpoint or a snapshot says so at once."""
         self.release(handle)
         file = handle.file
-        if file.round and not handle.writable and self.lease.holds.is_reported(file.inode):
+        keeps = (file.round or self.frozen) and not handle.writable
+        if keeps and self.lease.holds.is_reported(file.inode):
             await self.lease.report()
 
     def release(self, handle: Handle) -> None:

@@ -10,7 +10,7 @@ from nvstore.base.buffers import Budget
 from nvstore.base.checksum import BLOCK_BYTES, blocks_for
 from nvstore.base.errors import Error
 from nvstore.base.units import KIB, MIB
-from nvstore.extents.batches import Wanted, fetch_batch, locate
+from nvstore.extents.batches import Found, Wanted, fetch_batch, locate
 from nvstore.extents.devices import Devices
 from nvstore.fs.metadata import Metadata
 from nvstore.protocol.extents import DeviceId
@@ -30,7 +30,7 @@ class _Fetched:
     version: int
     size: int
     ready: trio.Event
-    data: bytes | None = None
+    data: Found = None
 
 
 class Neighbours:

@@ -9,7 +9,7 @@ import trio
 from nvstore.base.buffers import Bytes
 from nvstore.base.errors import Error
 from nvstore.base.units import KIB, MIB
-from nvstore.extents.batches import Wanted, fetch_batch, locate
+from nvstore.extents.batches import Found, Wanted, fetch_batch, locate
 from nvstore.extents.devices import Devices
 from nvstore.protocol.extents import DeviceId, Extent
 
@@ -65,7 +65,7 @@ class SmallReads:
         if self._filling.get(device) is batch:
             del self._filling[device]
         await self._devices.prepare()
-        found: list[bytes | None] = [None] * len(batch.asked)
+        found: list[Found] = [None] * len(batch.asked)
         redundant = len(batch.wanted[0].extent.copies) > 1
         with trio.move_on_after(_PATIENCE_S if redundant else math.inf) as patience:
             found = await fetch_batch(self._devices, batch.wanted)

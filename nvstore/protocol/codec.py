@@ -98,6 +98,8 @@ def _decoder(hint: Any) -> Decoder:
         return lambda raw: None if raw is None else present(raw)
     if origin is tuple:
         assert arguments[1:] == (...,), "the only sequence is tuple[X, ...]"
+        if _plain(arguments[0]) in _SCALARS:
+            return functools.partial(_scalars, _plain(arguments[0]))
         item = _decoder(arguments[0])
         return lambda raw: tuple(map(item, _scalar(tuple, raw)))
     return _record_decoder(hint)
@@ -107,6 +109,13 @@ def _scalar(kind: type[T], raw: object) -> T:
     if type(raw) is not kind:
         raise _mismatch(kind.__name__, raw)
     return raw
+
+
+def _scalars(kind: type[T], raw: Any) -> tuple[T, ...]:
+    items: tuple[T, ...] = _scalar(tuple, raw)
+    if not {kind}.issuperset(map(type, items)):
+        raise _mismatch(kind.__name__, next(item for item in items if type(item) is not kind))
+    return items
 
 
 def _record_decoder(cls: Any) -> Decoder:

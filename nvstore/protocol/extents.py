@@ -1,6 +1,7 @@
 """Extents and their copies, and the requests that a storage daemon answers."""
 
 import hashlib
+import struct
 from typing import NewType
 
 from nvstore.base.checksum import BLOCK_BYTES, blocks_for
@@ -111,24 +112,25 @@ class Get(Request[Blocks]):
     upkeep: bool = False
 
 
-@record
-class BlockRange:
-    key: Key
-    first_block: int
-    block_count: int
-    grant: bytes = b""
+RANGE = struct.Struct("<III")
+"""The number of a key in its request, then an offset in that copy and a length, in bytes."""
 
 
 @record
 class ManyBlocks:
-    checksums: tuple[bytes, ...]
-    """For each range. Empty if it could not be read, and then its part of the payload is zeros."""
+    checksums: bytes
+    failed: tuple[int, ...] = ()
+    """The numbers of the ranges that could not be read. Their blocks and checksums are zeros."""
 
 
-@request(3, Access.READ)
+@request(8, Access.READ)
 class GetMany(Request[ManyBlocks]):
-    """Read ranges that together are no larger than an extent. They follow in order."""
+    """Read the blocks that each range touches, together no more than an extent, in order."""
 
     device: DeviceId
-    ranges: tuple[BlockRange, ...]
+    keys: tuple[Key, ...]
+    ranges: bytes
+    """Packed as RANGE."""
+    grants: tuple[bytes, ...] = ()
+    """One for each key, or none."""
     upkeep: bool = False

@@ -7,6 +7,7 @@ extent and has a bit for each block of a copy. Both expire, and both are void wi
 import hmac
 import struct
 
+from nvstore.base.checksum import BLOCK_BYTES, blocks_for
 from nvstore.base.errors import AccessDenied
 
 LIFE_S = 900
@@ -23,8 +24,10 @@ def for_extent(signer: bytes, extent: bytes, blocks: int, now_ns: int) -> bytes:
     return _issue(signer, _READ + extent, blocks.to_bytes(-(-blocks.bit_length() // 8)), now_ns)
 
 
-def block_bits(first_block: int, count: int) -> int:
-    return (1 << count) - 1 << first_block
+def range_bits(offset: int, length: int) -> int:
+    """The bits of the blocks that these bytes of a copy touch."""
+    first_block, before = divmod(offset, BLOCK_BYTES)
+    return (1 << blocks_for(before + length)) - 1 << first_block
 
 
 def check_write(signer: bytes, grant: bytes, key: bytes, extent: bytes, now_ns: int) -> None:

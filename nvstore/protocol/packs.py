@@ -1,28 +1,38 @@
-"""Many small new files that share one extent and one transaction."""
+"""Many small files that share their extents and one transaction."""
 
 from nvstore.protocol.codec import record
 from nvstore.protocol.extents import Extent
+from nvstore.protocol.files import NOW_NS
 from nvstore.protocol.request import Access, Done, Effect, Request, request
 
-MAX_PACKED_FILES = 256
+MAX_PACKED_FILES = 1024
+MAX_PACKED_DIRECTORIES = 2048
+"""Of the steps in a pack's paths, counted once for each directory that gets files."""
 
 
 @record
 class PackedFile:
-    name: bytes
+    path: bytes
     size_bytes: int
+    extent: int
+    """Its number in the request."""
+    extent_offset: int
+    mode: int = 0
+    """With the file's type. 0 keeps that of the file it replaces, or goes by the umask."""
+    atime_ns: int = NOW_NS
+    mtime_ns: int = NOW_NS
 
 
-@request(95, Access.WRITE, Effect.ONCE)
-class CreatePacked(Request[Done]):
-    """Create all of these files or none. Their bytes follow one another in the durable extent.
+@request(96, Access.WRITE, Effect.ONCE)
+class WriteMany(Request[Done]):
+    """Create or replace all of these files or none, and make their missing directories.
 
     The reply has no facts, so this is not for a client that caches names.
     """
 
-    parent: int
-    mode: int
+    start: int
+    umask: int
     uid: int
     gid: int
-    extent: Extent
+    extents: tuple[Extent, ...]
     files: tuple[PackedFile, ...]

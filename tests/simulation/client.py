@@ -2,6 +2,9 @@
 
 import stat
 
+from nvstore.api import writing
+from nvstore.api.paths import Where
+from nvstore.api.reading import Reading
 from nvstore.fs.rounds import Target, require_not_aborted
 from nvstore.protocol.checkpoints import ListCheckpoints, Terms
 from nvstore.protocol.files import Create, Remove, Resolve, SetAttr
@@ -62,6 +65,16 @@ class Client:
         listing = self.fs.metadata.listing(at)
         names = [name.decode() async for name, attr in listing if attr.is_file]
         return {name: await self.read(name, at) for name in names}
+
+    async def read_many(self, paths, errors="raise", at=ROOT_INODE):
+        wanted = [path.encode() for path in paths]
+        reading = Reading(len(wanted), wanted.__getitem__, at, errors, mutable=False)
+        await reading.run(self.fs)
+        return reading.results
+
+    async def write_many(self, files, at=ROOT_INODE):
+        for chunk in writing.chunks(files.items() if isinstance(files, dict) else files):
+            await writing.write_chunk(self.fs, Where(b"", start=at), chunk)
 
     async def truncate(self, path, size):
         inode = (await self.stat(path)).inode

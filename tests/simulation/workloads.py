@@ -45,12 +45,13 @@ class Files:
 
     async def set_up(self):
         self.at = await self.mounts[0].mkdir("files")
+        self.library = await self.sim.client()
 
     async def step(self):
         writer, reader = self.random.sample(self.mounts, 2)
         name = f"file{self.random.randrange(4)}"
         await read_name(reader, name, self.at)
-        changes = [self._write] * 5
+        changes = [self._write] * 5 + [self._write_many]
         if name in self.model:
             changes += [self._scatter, self._truncate, self._rename, self._remove, self._snapshot]
         await self.random.choice(changes)(writer, name)
@@ -61,6 +62,8 @@ class Files:
         for view, expected in views.items():
             client = await self.sim.client(view)
             require_same(await client.files(self.at), expected, view)
+            together = await client.read_many(expected, at=self.at)
+            require_same(together, list(expected.values()), f"a batch of {view}")
 
     def _apply(self, name, offset, data):
         old = self.model.get(name, b"").ljust(offset, b"\0")
@@ -71,6 +74,13 @@ class Files:
         offset = self.random.randrange(len(self.model.get(name, b"")) // 2 + 10)
         await writer.write(name, data := self.random.randbytes(size), offset, self.at)
         self._apply(name, offset, data)
+
+    async def _write_many(self, writer, name):
+        """As the library does it, beside the mounts."""
+        sizes = {name: self.random.randrange(9 * KIB), "file0": self.random.randrange(300 * KIB)}
+        files = {name: self.random.randbytes(size) for name, size in sizes.items()}
+        await self.library.write_many(files, self.at)
+        self.model.update(files)
 
     async def _scatter(self, writer, name):
         handle = await writer.open(name, True, self.at)

@@ -14,7 +14,7 @@ from nvstore.base.errors import AccessDenied, Error, NotFound, NotPermitted, Rea
 from nvstore.base.units import KIB
 from nvstore.protocol import files, grants
 from nvstore.protocol.checkpoints import DeleteCheckpoint
-from nvstore.protocol.extents import BlockRange, Get, GetMany, Put, make_key
+from nvstore.protocol.extents import RANGE, Get, GetMany, Put, make_key
 from nvstore.protocol.frames import Origin
 from nvstore.protocol.leases import CloseLease, OpenLease, Renew
 from nvstore.protocol.limits import ROOT_INODE
@@ -143,7 +143,7 @@ async def test_a_daemon_gives_nothing_for_a_key_without_its_grant(sim):
             await get(*attempt)
     daemon, block = sim.channel(stranger, node), bytes(BLOCK_BYTES)
     with pytest.raises(AccessDenied, match="no grant"):
-        await daemon.call(GetMany(copy.device, (BlockRange(copy.key, 0, 1),)))
+        await daemon.call(GetMany(copy.device, (copy.key,), RANGE.pack(0, 0, 1)))
     key = make_key(owner.fs.lease.granted.lease, 99)
     put = Put(copy.device, key, key, 0, block_checksums([block], key, 0), grant=write_grant)
     with pytest.raises(AccessDenied, match="no grant"):

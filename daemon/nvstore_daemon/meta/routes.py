@@ -13,8 +13,9 @@ from nvstore.protocol import (
     tenants,
     volumes,
 )
-from nvstore.protocol.packs import CreatePacked
+from nvstore.protocol.packs import WriteMany
 from nvstore.protocol.request import Request
+from nvstore.protocol.tables import ListFiles, LocateMany
 from nvstore_daemon.meta.ops import (
     attributes,
     catalog,
@@ -27,6 +28,7 @@ from nvstore_daemon.meta.ops import (
     paths,
     rounds,
     snapshots,
+    tables,
     tokens,
     watching,
 )
@@ -78,7 +80,9 @@ OPERATIONS: dict[type[Request[Any]], Operation] = {
     files.CheckWritable: contents.check_writable,
     files.GetMap: maps.get_map,
     files.Commit: contents.commit,
-    CreatePacked: packs.create_packed,
+    WriteMany: packs.write_many,
+    LocateMany: tables.locate_many,
+    ListFiles: tables.list_files,
     files.Allocate: contents.allocate,
     files.CopyRange: contents.copy_range,
     files.Seek: maps.seek,

@@ -5,9 +5,14 @@
 #include <linux/aio_abi.h>
 #include <stdint.h>
 #include <sys/syscall.h>
+#include <sys/uio.h>
 #include <unistd.h>
 
-#define DEPTH 128
+#include "piece.h"
+#include "ranges.h"
+
+#define DEPTH 256
+#define MAX_VECTORS 1024
 
 static PyObject *new_context(PyObject *module, PyObject *unused)
 {
@@ -21,53 +26,92 @@ static PyObject *new_context(PyObject *module, PyObject *unused)
 static int run(aio_context_t context, struct iocb **requests, long count)
 {
     struct io_event events[DEPTH];
-    long left = syscall(SYS_io_submit, context, count, requests);
-    int whole = left == count;
-    while (left > 0) {
-        long done = syscall(SYS_io_getevents, context, left, left, events, NULL);
+    long in_flight = 0;
+    int whole = 1;
+    if (count == 1) {
+        const struct iocb *only = requests[0];
+        return preadv((int)only->aio_fildes, (struct iovec *)(uintptr_t)only->aio_buf,
+                      (int)only->aio_nbytes, only->aio_offset) == (ssize_t)only->aio_data;
+    }
+    while (count || in_flight) {
+        long room = Py_MIN(count, DEPTH - in_flight);
+        long taken = room ? syscall(SYS_io_submit, context, room, requests) : 0;
+        if (taken < 0)
+            whole = 0, count = 0;
+        else
+            requests += taken, count -= taken, in_flight += taken;
+        long least = count ? Py_MIN(in_flight, DEPTH / 2) : in_flight;
+        long done = least ? syscall(SYS_io_getevents, context, least, in_flight, events, NULL) : 0;
         if (done < 0 && errno != EINTR) {
             syscall(SYS_io_destroy, context); /* It waits for what is in flight. */
             return 0;
         }
-        for (long i = 0; i < done; i++, left--)
+        for (long i = 0; i < done; i++, in_flight--)
             whole &= events[i].res == (int64_t)events[i].data;
     }
     return whole;
+}
+
+static char *memory_for(struct piece piece, const Py_buffer *views)
+{
+    size_t start = (size_t)piece.memory_block * BLOCK_BYTES;
+    for (int i = 0; i < 2; start -= (size_t)views[i++].len)
+        if (start < (size_t)views[i].len) {
+            int fits = start + (size_t)piece.size_blocks * BLOCK_BYTES <= (size_t)views[i].len;
+            return fits ? (char *)views[i].buf + start : NULL;
+        }
+    return NULL;
 }
 
 static PyObject *read_all(PyObject *module, PyObject *args)
 {
     unsigned long context;
     int fd, whole = 0;
-    PyObject *reads;
-    if (!PyArg_ParseTuple(args, "kiO!", &context, &fd, &PyList_Type, &reads))
+    const char *packed;
+    Py_ssize_t size;
+    Py_buffer views[2];
+    if (!PyArg_ParseTuple(args, "kiy#w*w*", &context, &fd, &packed, &size, &views[0], &views[1]))
         return NULL;
-    Py_ssize_t held = 0, count = PyList_GET_SIZE(reads);
-    if (count > DEPTH)
-        return PyErr_Format(PyExc_ValueError, "at most %d reads fit a context", DEPTH);
-    Py_buffer views[DEPTH];
-    struct iocb blocks[DEPTH], *requests[DEPTH];
-    for (; held < count; held++) {
-        long long offset;
-        if (!PyArg_ParseTuple(PyList_GET_ITEM(reads, held), "Lw*", &offset, &views[held]))
-            break;
-        blocks[held] = (struct iocb){
-            .aio_data = (uint64_t)views[held].len,
-            .aio_lio_opcode = IOCB_CMD_PREAD,
-            .aio_fildes = (uint32_t)fd,
-            .aio_buf = (uintptr_t)views[held].buf,
-            .aio_nbytes = (uint64_t)views[held].len,
-            .aio_offset = offset,
-        };
-        requests[held] = &blocks[held];
+    size_t piece_count = (size_t)size / sizeof(struct piece);
+    struct iovec *vectors = PyMem_Calloc(piece_count + 1, sizeof *vectors);
+    struct iocb *blocks = PyMem_Calloc(piece_count + 1, sizeof *blocks), *last = NULL;
+    struct iocb **requests = PyMem_Calloc(piece_count + 1, sizeof *requests);
+    long count = 0;
+    if (!vectors || !blocks || !requests) {
+        PyErr_NoMemory();
+        goto done;
     }
-    if (held == count) {
-        Py_BEGIN_ALLOW_THREADS
-        whole = run(context, requests, count);
-        Py_END_ALLOW_THREADS
+    for (size_t i = 0; i < piece_count; i++) {
+        struct piece piece;
+        memcpy(&piece, packed + i * sizeof piece, sizeof piece);
+        vectors[i] = (struct iovec){memory_for(piece, views), (size_t)piece.size_blocks * BLOCK_BYTES};
+        if (!vectors[i].iov_base) {
+            PyErr_SetString(PyExc_ValueError, "a piece lies outside the buffers");
+            goto done;
+        }
+        uint64_t offset = piece.block * BLOCK_BYTES;
+        if (!last || last->aio_offset + last->aio_data != offset || last->aio_nbytes == MAX_VECTORS) {
+            last = requests[count] = &blocks[count];
+            *last = (struct iocb){
+                .aio_lio_opcode = IOCB_CMD_PREADV,
+                .aio_fildes = (uint32_t)fd,
+                .aio_buf = (uintptr_t)&vectors[i],
+                .aio_offset = (int64_t)offset,
+            };
+            count++;
+        }
+        last->aio_nbytes++; /* Of a vectored read, this counts the vectors. */
+        last->aio_data += vectors[i].iov_len;
     }
-    while (held)
-        PyBuffer_Release(&views[--held]);
+    Py_BEGIN_ALLOW_THREADS
+    whole = run(context, requests, count);
+    Py_END_ALLOW_THREADS
+done:
+    PyMem_Free(vectors);
+    PyMem_Free(blocks);
+    PyMem_Free(requests);
+    PyBuffer_Release(&views[0]);
+    PyBuffer_Release(&views[1]);
     return PyErr_Occurred() ? NULL : PyBool_FromLong(whole);
 }
 

@@ -1,5 +1,7 @@
 def new_context() -> int:
     """For one thread at a time. It lasts as long as the process."""
 
-def read_all(context: int, descriptor: int, reads: list[tuple[int, memoryview]], /) -> bool:
-    """Fill each buffer, of at most 128, from its offset. Return whether all of them are full."""
+def read_all(
+    context: int, descriptor: int, pieces: bytes, first: memoryview, second: memoryview, /
+) -> bool:
+    """Read the pieces, neighbours as one, into two buffers. Return whether all came whole."""

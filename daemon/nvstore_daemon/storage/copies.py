@@ -1,16 +1,21 @@
 """Moving a copy's blocks between memory and the runs that hold them. Disk calls block."""
 
-import operator
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from nvstore.base.buffers import aligned
 from nvstore.base.checksum import BLOCK_BYTES, CHECKSUM_BYTES, block_checksums
-from nvstore.base.errors import Corrupt
-from nvstore_daemon.storage.disk import Disk, read_at_once
-from nvstore_daemon.storage.format.records import Run, StoredCopy, summarize
-
-_block_of = operator.itemgetter(0)
+from nvstore.base.errors import Corrupt, InvalidArgument
+from nvstore.protocol.extents import RANGE
+from nvstore_daemon.storage import _pieces
+from nvstore_daemon.storage.disk import PIECE, Disk, read_at_once
+from nvstore_daemon.storage.format.records import (
+    Run,
+    StoredCopy,
+    pack_entry,
+    summarize,
+    unpack_entry,
+)
 
 
 class Piece(NamedTuple):
@@ -34,46 +39,50 @@ def write_pieces(disk: Disk, pieces: Iterable[Piece]) -> None:
         disk.write(block, buffers)
 
 
-class Read(NamedTuple):
-    copy: StoredCopy
-    first_block: int
-    into: memoryview
-    checksums: bytes | None
-    """Of the whole copy. None if they have to be read too."""
+def read_ranges(
+    disk: Disk, entries: list[bytes], known: list[bytes | None], ranges: bytes, into: memoryview
+) -> tuple[bytes, list[int]]:
+    """Fill `into` with the blocks of the ranges, and return their stored checksums.
 
-
-def read_blocks(disk: Disk, reads: Sequence[Read]) -> list[bytes]:
-    """Fill each buffer, and return the checksums of each whole copy."""
-    pieces, stored = [], []
-    for copy, first_block, into, checksums in reads:
-        pieces += _scatter(copy.runs, copy.checksum_blocks + first_block, into)
-        stored.append(aligned(BLOCK_BYTES) if checksums is None else memoryview(checksums))
-        if checksums is None:
-            pieces.append(Piece(copy.runs[0].first_block, stored[-1]))
-    pieces.sort(key=_block_of)
-    runs = list(_merge_neighbours(pieces))
+    `known` has each entry's checksum block, or None. Those that had to be read are put there, and
+    their numbers returned too.
+    """
     try:
-        if len(runs) == 1 or not read_at_once(disk, pieces):
-            for block, buffers in runs:
+        pieces, unknown = _pieces.place(entries, known, ranges)
+    except ValueError as error:
+        raise InvalidArgument(str(error)) from None
+    spare = aligned(len(unknown) * BLOCK_BYTES) if unknown else into[:0]
+    try:
+        if not read_at_once(disk, pieces, into, spare):
+            for block, buffers in _merge_neighbours(_unpacked(pieces, into, spare)):
                 disk.read(block, buffers)
     except OSError as error:
         raise Corrupt(f"cannot read a copy on {disk.name}: {error.strerror}") from None
-    found = []
-    for read, block_of_checksums in zip(reads, stored, strict=True):
-        found.append(bytes(block_of_checksums[: read.copy.size_blocks * CHECKSUM_BYTES]))
-        if read.checksums is None and summarize(found[-1]) != read.copy.summary:
+    for number in unknown:
+        copy = unpack_entry(entries[number])
+        known[number] = checksums = bytes(spare[: copy.size_blocks * CHECKSUM_BYTES])
+        if summarize(checksums) != copy.summary:
             raise Corrupt(f"the checksums of a copy on {disk.name} are damaged")
-    return found
+        spare = spare[BLOCK_BYTES:]
+    return _pieces.checksums(entries, known, ranges), unknown
 
 
 def is_intact(disk: Disk, copy: StoredCopy) -> bool:
     data = aligned(copy.size_blocks * BLOCK_BYTES)
     try:
-        known = None if copy.checksum_blocks else copy.summary
-        (checksums,) = read_blocks(disk, [Read(copy, 0, data, known)])
+        checksums, _ = read_ranges(
+            disk, [pack_entry(copy)], [None], RANGE.pack(0, 0, len(data)), data
+        )
     except Corrupt:
         return False
     return block_checksums([data], copy.extent, copy.shard) == checksums
+
+
+def _unpacked(pieces: bytes, first: memoryview, second: memoryview) -> Iterator[Piece]:
+    for block, memory_block, size_blocks in PIECE.iter_unpack(pieces):
+        start = memory_block * BLOCK_BYTES
+        buffer = first[start:] if start < len(first) else second[start - len(first) :]
+        yield Piece(block, buffer[: size_blocks * BLOCK_BYTES])
 
 
 def _scatter(runs: Sequence[Run], skipped_blocks: int, buffer: memoryview) -> list[Piece]:

@@ -21,7 +21,9 @@ log = logging.getLogger(__name__)
 
 _MAX_VECTORS = 1024
 _BLKSSZGET = 0x1268
-_AIO_DEPTH = 128
+
+PIECE = struct.Struct("=QII")
+"""A block of the device, the block of memory where it goes, and a count. See `piece.h`."""
 
 _idle_contexts: list[int] = []
 """Of Linux AIO. They are kept, because destroying one takes tens of milliseconds."""
@@ -122,8 +124,8 @@ class DirectDisk:
             left = skip_bytes(left, count)
 
 
-def read_at_once(disk: Disk, reads: Sequence[tuple[int, memoryview]]) -> bool:
-    """Fill each buffer from its block, many in one system call.
+def read_at_once(disk: Disk, pieces: bytes, first: memoryview, second: memoryview) -> bool:
+    """Read many pieces in one system call. Their memory is one buffer and then the other.
 
     Return False if that fails in any way. Plain reads then find out why, or work where AIO is
     forbidden.
@@ -137,12 +139,8 @@ def read_at_once(disk: Disk, reads: Sequence[tuple[int, memoryview]]) -> bool:
             context = _aio.new_context()
         except OSError:
             return False
-    by_offset = [(block * BLOCK_BYTES, buffer) for block, buffer in reads]
     try:
-        return all(
-            _aio.read_all(context, disk.descriptor, by_offset[first : first + _AIO_DEPTH])
-            for first in range(0, len(reads), _AIO_DEPTH)
-        )
+        return _aio.read_all(context, disk.descriptor, pieces, first, second)
     finally:
         _idle_contexts.append(context)
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from nvstore.base.checksum import BLOCK_BYTES, CHECKSUM_BYTES, block_checksums
 from nvstore.base.errors import CopyMissing, Corrupt, InvalidArgument
-from nvstore.protocol.extents import DeviceId, Key, digest_of
+from nvstore.protocol.extents import RANGE, DeviceId, Key, digest_of
 from nvstore.protocol.upkeep import Check, Checked, Damage, Expected, Held, Holdings, ListCopies
 from nvstore.rpc.server import Call
 from nvstore_daemon.storage.devices import Devices
@@ -68,14 +68,15 @@ def _batches(copies: Sequence[Expected]) -> Iterator[list[Expected]]:
 
 
 async def _read(store: Store, batch: list[Expected], buffer: memoryview) -> list[Damage]:
-    wanted, rest = [], buffer
-    for copy in batch:
-        size_bytes = copy.size_blocks * BLOCK_BYTES
-        wanted.append((copy.key, 0, rest[:size_bytes]))
-        rest = rest[size_bytes:]
+    sizes = [copy.size_blocks * BLOCK_BYTES for copy in batch]
+    ranges = b"".join(RANGE.pack(number, 0, size) for number, size in enumerate(sizes))
     with contextlib.suppress(CopyMissing, Corrupt, InvalidArgument):
-        stored = await store.get_many(wanted, cached=False)
-        found = map(_compare, batch, stored, (data for _, _, data in wanted))
+        keys, data = [copy.key for copy in batch], buffer[: sum(sizes)]
+        stored, found = await store.get_many(keys, ranges, data, cached=False), []
+        for copy, size in zip(batch, sizes, strict=True):
+            cut = copy.size_blocks * CHECKSUM_BYTES
+            found.append(_compare(copy, stored[:cut], data[:size]))
+            stored, data = stored[cut:], data[size:]
         return list(filter(None, found))
     if len(batch) == 1:
         return [Damage(batch[0].key)]

@@ -74,7 +74,7 @@ class Rebuilder:
             await store.put(Put(store.id, request.key, extent.id, shard, checksums), data)
             # A good copy is about to be deleted for this one. A drive that repair has emptied
             # because it cannot read is just where rebalancing would send data next.
-            (stored,) = await store.get_many([(request.key, 0, data)], cached=False)
+            stored = await store.get(request.key, 0, data, cached=False)
             if stored != checksums or block_checksums([data], extent.id, shard) != checksums:
                 raise Corrupt(f"{store.name} does not read back what was written to it")
         return Done()

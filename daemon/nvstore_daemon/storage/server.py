@@ -9,13 +9,13 @@ from typing import Any
 import trio
 
 from nvstore.base.address import Address
-from nvstore.base.checksum import BLOCK_BYTES, CHECKSUM_BYTES
+from nvstore.base.checksum import BLOCK_BYTES, CHECKSUM_BYTES, blocks_for
 from nvstore.base.errors import CopyMissing, Corrupt, DeviceFailed, Error, InvalidArgument
 from nvstore.base.text import printable
 from nvstore.metrics import traffic
 from nvstore.protocol.extents import (
     KEY_BYTES,
-    BlockRange,
+    RANGE,
     Blocks,
     Get,
     GetMany,
@@ -27,7 +27,7 @@ from nvstore.protocol.request import Done, Request
 from nvstore.protocol.upkeep import Check, ListCopies, Rebuild, Repack
 from nvstore.rpc.client import Channel, Endpoint
 from nvstore.rpc.server import Call, Handler, Server
-from nvstore_daemon.storage import drives
+from nvstore_daemon.storage import _pieces, drives
 from nvstore_daemon.storage.agent import Agent
 from nvstore_daemon.storage.config import StorageConfig
 from nvstore_daemon.storage.devices import Devices, keep_sealed, open_devices
@@ -125,46 +125,49 @@ async def _put(devices: Devices, tenants: Tenants, call: Call, request: Put) -> 
 
 
 async def _get(devices: Devices, tenants: Tenants, call: Call, request: Get) -> Blocks:
-    _check_range(request)
+    _check_keys([request.key])
+    first_block, size_blocks = request.first_block, request.block_count
+    if not 0 <= first_block < first_block + size_blocks <= MAX_COPY_BLOCKS:
+        raise InvalidArgument(f"a read is one or more of a copy's {MAX_COPY_BLOCKS} blocks at most")
     devices.client_requests += not request.upkeep
     store = devices.require(request.device)
-    tenants.check_reads(call, store, [request])
-    buffer = await call.borrow(request.block_count * BLOCK_BYTES)
-    checksums = await store.get(request.key, request.first_block, buffer)
+    ranges = RANGE.pack(0, first_block * BLOCK_BYTES, size_blocks * BLOCK_BYTES)
+    tenants.check_reads(call, store, [request.key], [request.grant], ranges)
+    buffer = await call.borrow(size_blocks * BLOCK_BYTES)
     call.reply_payload = [buffer]
-    return Blocks(checksums)
+    return Blocks(await store.get_many([request.key], ranges, buffer))
 
 
 async def _get_many(devices: Devices, tenants: Tenants, call: Call, request: GetMany) -> ManyBlocks:
-    for asked in request.ranges:
-        _check_range(asked)
-    total_blocks = sum(asked.block_count for asked in request.ranges)
-    if not 0 < total_blocks <= MAX_COPY_BLOCKS:
-        raise InvalidArgument(f"a batch reads from 1 to {MAX_COPY_BLOCKS} blocks")
+    keys, ranges = request.keys, request.ranges
+    size_blocks = _pieces.count_blocks(ranges, len(keys))
+    if not 0 < size_blocks <= MAX_COPY_BLOCKS or len(keys) > len(ranges) // RANGE.size:
+        raise InvalidArgument(f"a batch reads from 1 to {MAX_COPY_BLOCKS} blocks of its keys")
+    _check_keys(keys)
     store = devices.require(request.device)
     devices.client_requests += not request.upkeep
-    tenants.check_reads(call, store, request.ranges)
-    rest = await call.borrow(total_blocks * BLOCK_BYTES)
-    call.reply_payload, wanted = [rest], []
-    for asked in request.ranges:
-        size_bytes = asked.block_count * BLOCK_BYTES
-        wanted.append((asked.key, asked.first_block, rest[:size_bytes]))
-        rest = rest[size_bytes:]
+    tenants.check_reads(call, store, keys, request.grants, ranges)
+    buffer = await call.borrow(size_blocks * BLOCK_BYTES)
+    call.reply_payload = [buffer]
     with contextlib.suppress(CopyMissing, Corrupt):
-        return ManyBlocks(tuple(await store.get_many(wanted)))
-    return ManyBlocks(tuple([await _get_or_blank(store, *one) for one in wanted]))
+        return ManyBlocks(await store.get_many(keys, ranges, buffer))
+    return await _get_one_by_one(store, request, buffer)
 
 
-async def _get_or_blank(store: Store, key: Key, first_block: int, into: memoryview) -> bytes:
-    try:
-        return await store.get(key, first_block, into)
-    except (CopyMissing, Corrupt):
-        into[:] = bytes(len(into))  # The buffer still holds somebody else's blocks.
-        return b""
+async def _get_one_by_one(store: Store, request: GetMany, rest: memoryview) -> ManyBlocks:
+    checksums, failed = [], []
+    for number, (key, offset, length) in enumerate(RANGE.iter_unpack(request.ranges)):
+        size_blocks = blocks_for(offset % BLOCK_BYTES + length)
+        into, rest = rest[: size_blocks * BLOCK_BYTES], rest[size_blocks * BLOCK_BYTES :]
+        try:
+            checksums.append(await store.get(request.keys[key], offset // BLOCK_BYTES, into))
+        except (CopyMissing, Corrupt):
+            into[:] = bytes(len(into))  # The buffer still holds somebody else's blocks.
+            checksums.append(bytes(size_blocks * CHECKSUM_BYTES))
+            failed.append(number)
+    return ManyBlocks(b"".join(checksums), tuple(failed))
 
 
-def _check_range(asked: Get | BlockRange) -> None:
-    if len(asked.key) != KEY_BYTES:
+def _check_keys(keys: Sequence[Key]) -> None:
+    if set(map(len, keys)) != {KEY_BYTES}:
         raise InvalidArgument(f"a key has {KEY_BYTES} bytes")
-    if not 0 <= asked.first_block < asked.first_block + asked.block_count <= MAX_COPY_BLOCKS:
-        raise InvalidArgument(f"a read is one or more of a copy's {MAX_COPY_BLOCKS} blocks at most")

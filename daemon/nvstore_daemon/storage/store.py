@@ -6,25 +6,25 @@ write still holds the caller's buffer.
 """
 
 import logging
-from collections import Counter, OrderedDict, deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, KeysView, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TypeVar, TypeVarTuple
 
 import trio
 
-from nvstore.base.checksum import BLOCK_BYTES, CHECKSUM_BYTES, block_checksums
+from nvstore.base.checksum import BLOCK_BYTES, block_checksums
 from nvstore.base.errors import (
     AlreadyExists,
     CopyMissing,
     Corrupt,
     DeviceFailed,
-    InvalidArgument,
     NoSpace,
 )
 from nvstore.base.system import BriefWork, System
 from nvstore.base.units import KIB
-from nvstore.protocol.extents import Key, Put
+from nvstore.protocol.extents import RANGE, Key, Put
 from nvstore_daemon.storage import copies
 from nvstore_daemon.storage.allocator import Allocator
 from nvstore_daemon.storage.disk import Disk
@@ -98,8 +98,8 @@ class Store:
         self._storing: dict[Key, trio.Event] = {}
         self._reads, self._writes = trio.Semaphore(_MAX_READS), trio.Semaphore(_MAX_WRITES)
         # These go by entry, not key: an entry names its blocks, and a deleted key may come again.
-        self._readers: Counter[bytes] = Counter()
-        self._released_under_readers: set[bytes] = set()
+        self._being_read: dict[int, list[bytes]] = {}
+        self._released: list[bytes] = []
         self._checksums: OrderedDict[bytes, bytes] = OrderedDict()
         self._cached_copies = cached_copies
 
@@ -147,46 +147,38 @@ class Store:
         finally:
             self._storing.pop(request.key).set()
 
-    async def get(self, key: Key, first_block: int, into: memoryview) -> bytes:
+    async def get(self, key: Key, first_block: int, into: memoryview, cached: bool = True) -> bytes:
         """Fill `into`, and return the stored checksums of those blocks for the reader to check."""
-        return (await self.get_many([(key, first_block, into)]))[0]
+        ranges = RANGE.pack(0, first_block * BLOCK_BYTES, len(into))
+        return await self.get_many([key], ranges, into, cached)
 
     async def get_many(
-        self, wanted: Sequence[tuple[Key, int, memoryview]], cached: bool = True
-    ) -> list[bytes]:
-        """Like `get` for each, with neighbours read together. One failure fails them all.
+        self, keys: Sequence[Key], ranges: bytes, into: memoryview, cached: bool = True
+    ) -> bytes:
+        """Like `get` for each of the packed ranges in turn. One failure fails them all.
 
         Unless `cached`, checksums come from the device too.
         """
         self._require_health()
-        entries, reads = [], []
-        for key, first_block, into in wanted:
-            if (entry := self._index.entries.get(key)) is None:
-                raise CopyMissing(f"{self.name} does not hold key {key.hex()}")
-            copy = records.unpack_entry(entry)
-            if first_block + len(into) // BLOCK_BYTES > copy.size_blocks:
-                raise InvalidArgument(f"a read goes past the {copy.size_blocks} blocks of its copy")
-            known = self._checksums.get(entry) if cached else None
-            known = known if copy.checksum_blocks else copy.summary
-            entries.append(entry)
-            reads.append(copies.Read(copy, first_block, into, known))
-        self._readers.update(entries)
         try:
-            brief = sum(len(read.into) for read in reads) <= _BRIEF_READ_BYTES
-            found = await self._run(self._reads, brief, copies.read_blocks, self._disk, reads)
+            entries = list(map(self._index.entries.__getitem__, keys))
+        except KeyError as missing:
+            raise CopyMissing(f"{self.name} does not hold key {missing.args[0].hex()}") from None
+        known = list(map((self._checksums if cached else {}).get, entries))
+        self._being_read[id(entries)] = entries
+        try:
+            read = partial(copies.read_ranges, self._disk, entries, known, ranges, into)
+            checksums, fetched = await self._run(self._reads, len(into) <= _BRIEF_READ_BYTES, read)
         except Corrupt:
             self.read_errors += 1
             raise
         finally:
-            for entry in entries:
-                self._leave(entry)
-        for entry, read, checksums in zip(entries, reads, found, strict=True):
-            if cached and read.copy.checksum_blocks:
-                self._cache(entry, checksums)
-        return [
-            checksums[first * CHECKSUM_BYTES : (first + len(into) // BLOCK_BYTES) * CHECKSUM_BYTES]
-            for (_, first, into, _), checksums in zip(reads, found, strict=True)
-        ]
+            del self._being_read[id(entries)]
+            if self._released:
+                self._free_unread()
+        for number in fetched if cached else ():
+            self._cache(entries[number], known[number] or b"")
+        return checksums
 
     async def delete(self, keys: Iterable[Key], witness: int) -> None:
         """Return once the keys are durably gone. No release is durable before `witness` is."""
@@ -267,24 +259,21 @@ class Store:
     def _apply(self, change: Change) -> None:
         for entry in self._index.apply(change):
             self._checksums.pop(entry, None)
-            if entry in self._readers:
-                self._released_under_readers.add(entry)
-            else:
-                self._allocator.free(records.unpack_entry(entry).runs)
+            self._released.append(entry)
+        if change.released:
+            self._free_unread()
         self.unconfirmed.extend(change.stored)
         self._unsealed_since = trio.current_time() if change.stored or change.released else None
 
-    def _leave(self, entry: bytes) -> None:
-        self._readers[entry] -= 1
-        if not self._readers[entry]:
-            self._readers.pop(entry)
-            if entry in self._released_under_readers:
-                self._released_under_readers.remove(entry)
+    def _free_unread(self) -> None:
+        in_use = set[bytes]().union(*self._being_read.values())
+        for entry in self._released:
+            if entry not in in_use:
                 self._allocator.free(records.unpack_entry(entry).runs)
+        self._released = [entry for entry in self._released if entry in in_use]
 
     def _cache(self, entry: bytes, checksums: bytes) -> None:
         self._checksums[entry] = checksums
-        self._checksums.move_to_end(entry)
         if len(self._checksums) > self._cached_copies:
             self._checksums.popitem(last=False)
 

@@ -2,14 +2,16 @@
 
 import weakref
 from collections.abc import Sequence
+from itertools import chain, repeat
 
 import trio
 
 from nvstore.base import sealing
 from nvstore.base.cluster_file import KEY_BYTES
-from nvstore.base.errors import AccessDenied, CopyMissing
+from nvstore.base.errors import AccessDenied, CopyMissing, InvalidArgument
 from nvstore.protocol import grants
-from nvstore.protocol.extents import BlockRange, Get, Put
+from nvstore.protocol.extents import RANGE, Key, Put
+from nvstore.protocol.limits import EXTENT_BYTES
 from nvstore.protocol.nodes import Orders
 from nvstore.rpc.client import Endpoint
 from nvstore.rpc.gate import Pass
@@ -52,15 +54,21 @@ class Tenants:
                 self._signer(call), request.grant, request.key, request.extent, now_ns
             )
 
-    def check_reads(self, call: Call, store: Store, ranges: Sequence[Get | BlockRange]) -> None:
+    def check_reads(
+        self, call: Call, store: Store, keys: Sequence[Key], granted: Sequence[bytes], ranges: bytes
+    ) -> None:
         if not call.peer.token:
             return
         signer, now_ns = self._signer(call), self._endpoint.system.now_ns()
-        for asked in ranges:
-            if (copy := store.describe(asked.key)) is None:  # It could be there by the read.
-                raise CopyMissing(f"{store.name} does not hold key {asked.key.hex()}")
-            blocks = grants.block_bits(asked.first_block, asked.block_count)
-            grants.check_read(signer, asked.grant, copy.extent, blocks, now_ns)
+        wanted = [0] * len(keys)
+        for number, offset, length in RANGE.iter_unpack(ranges):
+            if offset + length > EXTENT_BYTES:
+                raise InvalidArgument("a read goes past the end of any copy")
+            wanted[number] |= grants.range_bits(offset, length)
+        for key, blocks, grant in zip(keys, wanted, chain(granted, repeat(b"")), strict=False):
+            if (copy := store.describe(key)) is None:  # It could be there by the read.
+                raise CopyMissing(f"{store.name} does not hold key {key.hex()}")
+            grants.check_read(signer, grant, copy.extent, blocks, now_ns)
 
     def _signer(self, call: Call) -> bytes:
         if (held := self.passes.get(call.peer.token)) is None:

@@ -14,6 +14,7 @@ from nvstore.protocol.checkpoints import DeleteCheckpoint, ShowCheckpoint
 from nvstore.protocol.files import Rename
 from nvstore.protocol.limits import ROOT_INODE
 from nvstore.protocol.nodes import ReportDamage
+from nvstore.protocol.tables import ListFiles
 from nvstore.protocol.volumes import (
     CloneVolume,
     CreateSnapshot,
@@ -60,6 +61,10 @@ async def everyday_work(sim, client):
     await client.fs.rename(Rename(ROOT_INODE, b"file", ROOT_INODE, b"renamed"))
     assert await client.files() == {"renamed": b"wrove"}
     await client.remove("renamed")
+    for _ in range(2):
+        await client.write_many({"batch/a": b"a", "batch/b": b"b"})
+    assert await client.read_many(["batch/a", "/batch/b"]) == [b"a", b"b"]
+    await client.call(ListFiles((await client.stat("batch")).inode, b""))
     for name in ("first", "second", "second"):
         await client.save(name, b"state", keep=1, overwrite=True)
     await client.lookup(".nvstore-staging-1")

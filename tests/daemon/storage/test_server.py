@@ -10,7 +10,7 @@ from nvstore.base.address import Address
 from nvstore.base.checksum import BLOCK_BYTES
 from nvstore.base.cluster_file import ClusterFile
 from nvstore.base.errors import CopyMissing, DeviceFailed, InvalidArgument, TryAgain
-from nvstore.protocol.extents import BlockRange, Get, GetMany
+from nvstore.protocol.extents import RANGE, Get, GetMany
 from nvstore.protocol.nodes import DeviceOrders, Heartbeat, Orders
 from nvstore.rpc.client import Channel, Endpoint
 from nvstore.rpc.server import Server
@@ -200,14 +200,26 @@ async def test_a_batch_gives_what_it_can_and_zeros_for_the_rest(node):
     await node.start()
     await node.put(1, 3)
     await node.put(2, 40)
-    ranges = (BlockRange(key(2), 38, 2), BlockRange(key(9), 0, 1), BlockRange(key(1), 1, 1))
-    for wanted in (ranges[::2], ranges):
-        into = memoryview(bytearray(sum(one.block_count for one in wanted) * BLOCK_BYTES))
-        reply = await node.channel.call(GetMany(node.device, wanted), into=[into])
-        assert into[: 2 * BLOCK_BYTES] == content(2, 40)[-2 * BLOCK_BYTES :]
-        assert into[-BLOCK_BYTES:] == content(1, 2)[-BLOCK_BYTES:]
-    assert into[2 * BLOCK_BYTES : 3 * BLOCK_BYTES] == bytes(BLOCK_BYTES)
-    assert [len(checksums) for checksums in reply.checksums] == [8, 0, 4]
-    for senseless in ((), ranges[:1] * 513, (BlockRange(b"k", 0, 1),)):
+    keys, size = (key(2), key(1), key(9)), BLOCK_BYTES
+    ranges = [RANGE.pack(0, 38 * size + 5, size), RANGE.pack(2, 0, 1), RANGE.pack(1, size, size)]
+    for count, wanted, failed in ((2, ranges[::2], ()), (3, ranges, (1,))):
+        into = memoryview(bytearray((count + 1) * size))
+        request = GetMany(node.device, keys[:count], b"".join(wanted))
+        reply = await node.channel.call(request, into=[into])
+        assert into[: 2 * size] == content(2, 40)[-2 * size :]
+        assert into[-size:] == content(1, 2)[-size:]
+        assert (reply.failed, len(reply.checksums)) == (failed, 4 * (count + 1))
+    assert into[2 * size : 3 * size] == bytes(size)
+    for senseless in (
+        ((), b""),
+        (keys[:1], ranges[0] * 513),
+        (keys[:1], ranges[0][:-1]),
+        (keys[:1], ranges[2]),
+        (keys[:1], RANGE.pack(0, 0, 0)),
+        (keys[:1], RANGE.pack(0, 40 * size, 1)),
+        (keys[:1], RANGE.pack(0, (1 << 32) - 1, 2)),
+        (keys, ranges[0]),
+        ((b"k",), ranges[0]),
+    ):
         with pytest.raises(InvalidArgument):
-            await node.channel.call(GetMany(node.device, senseless))
+            await node.channel.call(GetMany(node.device, *senseless))

@@ -1,6 +1,8 @@
 """File modes, as they apply to the user of a token. Without one, everything is allowed."""
 
-from nvstore.base.errors import AccessDenied
+import stat
+
+from nvstore.base.errors import AccessDenied, NotPermitted
 from nvstore.protocol.files import Attr
 from nvstore_daemon.meta.db.transaction import Transaction
 
@@ -35,6 +37,17 @@ def allow_data(tx: Transaction, attr: Attr, wanted: int) -> bool:
 def require(tx: Transaction, attr: Attr, wanted: int) -> None:
     if not allow(tx, attr, wanted):
         raise denial(tx)
+
+
+def require_removable(tx: Transaction, directory: Attr, attr: Attr) -> None:
+    if directory.mode & stat.S_ISVTX and not (owns(tx, attr) or owns(tx, directory)):
+        raise NotPermitted("in a sticky directory, only its owner can remove a file")
+
+
+def allowed_for_new(tx: Transaction, directory: Attr, mode: int) -> int:
+    """A file cannot be made to run as a group that its maker is not in."""
+    foreign = directory.mode & stat.S_ISGID and not is_member(tx, directory.gid)
+    return mode & ~stat.S_ISGID if foreign else mode
 
 
 def denial(tx: Transaction) -> AccessDenied:

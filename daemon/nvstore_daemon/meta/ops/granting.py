@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from nvstore.base.checksum import BLOCK_BYTES, blocks_for
 from nvstore.extents.get import by_shard
 from nvstore.protocol import grants
 from nvstore.protocol.extents import Extent
@@ -36,8 +35,7 @@ def _granted(tx: Transaction, token: Token, file_map: FileMap) -> FileMap:
         blocks = 0
         for offset, length in tx.db.all(_USED, extent.id, *tx.view, file_map.inode):
             for _, start, count in by_shard(extent, offset, length):
-                first_block, before = divmod(start, BLOCK_BYTES)
-                blocks |= grants.block_bits(first_block, blocks_for(before + count))
+                blocks |= grants.range_bits(start, count)
         return replace(extent, grant=grants.for_extent(token.signer, extent.id, blocks, tx.now_ns))
 
     return replace(file_map, extents=tuple(map(granted, file_map.extents)))

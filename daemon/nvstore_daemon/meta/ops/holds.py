@@ -4,8 +4,12 @@ from collections.abc import Sequence
 
 from nvstore_daemon.meta.db.database import value
 from nvstore_daemon.meta.db.inodes import UNHELD as UNHELD
+from nvstore_daemon.meta.db.leases import LEASES, Lease
 from nvstore_daemon.meta.db.schema import LIVE
 from nvstore_daemon.meta.db.transaction import Transaction
+
+_SNAPSHOT = 0
+"""In place of an inode: the lease has the top of its snapshot open."""
 
 
 def add(tx: Transaction, inodes: Sequence[int]) -> None:
@@ -21,6 +25,18 @@ def remove(tx: Transaction, inodes: Sequence[int]) -> None:
         "DELETE FROM holds WHERE volume = ? AND inode = ? AND lease = ?",
         [(tx.lease.volume, inode, tx.lease.id) for inode in inodes],
     )
+
+
+def keep_snapshot(tx: Transaction, kept: bool) -> None:
+    remove(tx, [_SNAPSHOT])
+    if kept:
+        tx.db.run("INSERT INTO holds VALUES (?, ?, ?, 0)", tx.lease.volume, _SNAPSHOT, tx.lease.id)
+
+
+def keeper_of_snapshot(tx: Transaction, volume: int, generation: int) -> Lease | None:
+    held = "snapshot = ? AND id IN (SELECT lease FROM holds WHERE volume = ? AND inode = ?)"
+    keepers = LEASES.select(tx.db, held, generation, volume, _SNAPSHOT)
+    return next((lease for lease in keepers if tx.presence.is_connected(lease.id)), None)
 
 
 def by_caller(tx: Transaction, inode: int) -> bool:

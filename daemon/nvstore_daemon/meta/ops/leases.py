@@ -69,6 +69,8 @@ def update_lease(tx: Transaction, request: UpdateLease) -> Done:
     if not tx.lease.snapshot:
         holds.remove(tx, request.closed)
         holds.add(tx, request.opened)
+    elif tx.root in request.opened + request.closed:
+        holds.keep_snapshot(tx, tx.root in request.opened)
     if request.keys_closed_below > tx.lease.keys_closed_below:
         tx.db.run(
             "UPDATE leases SET keys_closed_below = ? WHERE id = ?",

@@ -38,12 +38,23 @@ def of_small_files(tx: Transaction, attrs: list[Attr]) -> tuple[FileMap, ...]:
     small = {a.inode: a for a in attrs if a.is_file and 0 < a.size <= WINDOW_BYTES}
     if not small:
         return ()
+    by_inode = few_slices(tx, list(small))
+    known = extents.load(tx.db, {piece.extent for found in by_inode.values() for piece in found})
+    file_maps = []
+    for inode, found in by_inode.items():
+        used = tuple({piece.extent: known[piece.extent] for piece in found}.values())
+        file_maps.append(FileMap(inode, small[inode].data_version, 0, WINDOW_BYTES, found, used))
+    return tuple(file_maps)
+
+
+def few_slices(tx: Transaction, numbers: list[int]) -> dict[int, tuple[Slice, ...]]:
+    """Return the slices, in order, of those inodes that have some and only a few."""
     counted = all_in(
         tx.db,
         "SELECT inode FROM inodes AS i WHERE (SELECT count(*) FROM (SELECT 1 FROM slices"
         f" WHERE {VISIBLE} AND inode = i.inode LIMIT {_SMALL_FILE_SLICES + 1}) AS few)"
         f" <= {_SMALL_FILE_SLICES} AND {VISIBLE} AND inode IN",
-        list(small),
+        list(dict.fromkeys(numbers)),
         *tx.view,
         *tx.view,
     )
@@ -54,13 +65,10 @@ def of_small_files(tx: Transaction, attrs: list[Attr]) -> tuple[FileMap, ...]:
         [inode for (inode,) in counted],
         *tx.view,
     )
-    known = extents.load(tx.db, {row[3] for row in rows})
-    file_maps = []
-    for inode, group in itertools.groupby(sorted(rows), lambda row: row[0]):
-        found = tuple(Slice(*row[1:]) for row in group)
-        used = tuple({piece.extent: known[piece.extent] for piece in found}.values())
-        file_maps.append(FileMap(inode, small[inode].data_version, 0, WINDOW_BYTES, found, used))
-    return tuple(file_maps)
+    return {
+        inode: tuple(Slice(*row[1:]) for row in group)
+        for inode, group in itertools.groupby(sorted(rows), lambda row: row[0])
+    }
 
 
 def seek(tx: Transaction, request: Seek) -> Position:

@@ -29,6 +29,10 @@ _FILE_TYPES = {
 
 
 def create(tx: Transaction, request: Create) -> Facts:
+    return tx.facts(_create(tx, request))
+
+
+def _create(tx: Transaction, request: Create) -> Attr:
     directory = require_linked_directory(tx, request.parent)
     if request.name:
         _require_free(tx, directory, request.name)
@@ -40,7 +44,7 @@ def create(tx: Transaction, request: Create) -> Facts:
     else:
         inodes.drop_link(tx, attr, last_parent=directory.inode)
         holds.add(tx, [attr.inode])
-    return tx.facts(attr)
+    return attr
 
 
 def make_inode(tx: Transaction, directory: Attr, request: Create) -> Attr:
@@ -69,6 +73,10 @@ def make_inode(tx: Transaction, directory: Attr, request: Create) -> Attr:
 
 
 def make_directories(tx: Transaction, request: MakeDirectories) -> Facts:
+    return tx.facts(ensure_directories(tx, request))
+
+
+def ensure_directories(tx: Transaction, request: MakeDirectories) -> Attr:
     here = inodes.require(tx, tx.root if request.path.startswith(b"/") else request.start)
     mode = stat.S_IFDIR | request.mode
     for name in paths.split(request.path):
@@ -76,10 +84,10 @@ def make_directories(tx: Transaction, request: MakeDirectories) -> Facts:
             here = paths.walk(tx, here, name)
         else:
             modes.require(tx, here, modes.WRITE | modes.SEARCH)
-            here = create(tx, Create(here.inode, name, mode, request.uid, request.gid)).attrs[0]
+            here = _create(tx, Create(here.inode, name, mode, request.uid, request.gid))
         if not here.is_directory:
             raise NotADirectory(f"{quoted(name)} in {quoted(request.path)} is not a directory")
-    return tx.facts(here)
+    return here
 
 
 def link(tx: Transaction, request: Link) -> Facts:
@@ -102,7 +110,7 @@ def link(tx: Transaction, request: Link) -> Facts:
     if request.replace:
         entries.check_new_name(request.name)
         if replaced := entries.find(tx, directory.inode, request.name):
-            _unlink(tx, directory, request.name, replaced, as_directory=False)
+            unlink(tx, directory, request.name, replaced, as_directory=False)
     entries.add(tx, directory, request.name, attr)
     return tx.facts(attr)
 
@@ -111,7 +119,7 @@ def remove(tx: Transaction, request: Remove) -> Facts:
     directory = inodes.require_directory(tx, request.parent)
     attr = entries.require(tx, directory.inode, request.name)
     checkpoints.withdraw(tx, directory)
-    _unlink(tx, directory, request.name, attr, request.directory)
+    unlink(tx, directory, request.name, attr, request.directory)
     return tx.facts(attr)
 
 
@@ -138,7 +146,7 @@ def rename(tx: Transaction, request: Rename) -> Facts:
     elif other:
         if _contains(tx, other, source):
             raise NotEmpty(f"{quoted(request.new_name)} is not empty")
-        _unlink(tx, target, request.new_name, other, moved.is_directory)
+        unlink(tx, target, request.new_name, other, moved.is_directory)
     _move(tx, moved, source, target, request.new_name)
     return tx.facts(moved)
 
@@ -157,7 +165,7 @@ def _require_free(tx: Transaction, directory: Attr, name: bytes) -> None:
         raise AlreadyExists(f"{quoted(name)} already exists")
 
 
-def _unlink(tx: Transaction, directory: Attr, name: bytes, attr: Attr, as_directory: bool) -> None:
+def unlink(tx: Transaction, directory: Attr, name: bytes, attr: Attr, as_directory: bool) -> None:
     if attr.is_directory and not as_directory:
         raise IsADirectory(f"{quoted(name)} is a directory")
     if as_directory and not attr.is_directory:

@@ -1,68 +1,117 @@
-"""Creating many small files with their contents, in a few statements for all of them."""
+"""Writing many small files with their contents, in a few statements for each directory."""
 
-import itertools
 import operator
 import stat
 
 from nvstore.base.errors import AlreadyExists, InvalidArgument
-from nvstore.base.text import quoted
-from nvstore.protocol.files import Create
-from nvstore.protocol.packs import MAX_PACKED_FILES, CreatePacked
+from nvstore.protocol.files import NOW_NS, Attr, Create, MakeDirectories
+from nvstore.protocol.packs import MAX_PACKED_DIRECTORIES, MAX_PACKED_FILES, PackedFile, WriteMany
 from nvstore.protocol.request import Done
 from nvstore.protocol.slices import Slice
-from nvstore_daemon.meta.db import entries, inodes
+from nvstore_daemon.meta.db import entries, inodes, modes
 from nvstore_daemon.meta.db.database import all_in
 from nvstore_daemon.meta.db.transaction import VISIBLE, Transaction
 from nvstore_daemon.meta.db.versioned import ENTRIES, INODES, SLICES
-from nvstore_daemon.meta.ops import admission, contents, names
+from nvstore_daemon.meta.ops import admission, contents, names, paths
 
 _FIELDS = INODES.columns.split(", ")
 
 
-def create_packed(tx: Transaction, request: CreatePacked) -> Done:
-    directory = names.require_linked_directory(tx, request.parent)
-    files, extent = request.files, request.extent
-    if not stat.S_ISREG(request.mode) or not 0 < len(files) <= MAX_PACKED_FILES:
-        raise InvalidArgument(f"a pack holds from 1 to {MAX_PACKED_FILES} regular files")
-    _require_free(tx, directory.inode, [file.name for file in files])
-    sizes = [file.size_bytes for file in files]
-    starts = itertools.accumulate(sizes, initial=0)
-    pieces = [Slice(0, size, extent.id, start) for size, start in zip(sizes, starts, strict=False)]
-    admission.admit(tx, (extent,), tuple(pieces))
-
-    # The first file is made as any other is, and the rest are its like.
-    owner = (request.mode, request.uid, request.gid)
-    first = names.make_inode(tx, directory, Create(directory.inode, b"", *owner))
-    inodes.check_quota(tx, len(files) - 1)
-    contents.check_quota(tx, sum(sizes))
-    tx.volume.used_bytes += sum(sizes)
-    tx.volume.next_inode += len(files) - 1
-    tx.volume.inodes += len(files) - 1
-    del tx.changed_attrs[first.inode]
-    like = dict(zip(_FIELDS, operator.attrgetter(*_FIELDS)(first), strict=True))
-    numbered = list(enumerate(files, first.inode))
-    changes = [
-        {"inode": inode, "size": file.size_bytes, "stored_bytes": file.size_bytes}
-        for inode, file in numbered
+def write_many(tx: Transaction, request: WriteMany) -> Done:
+    files, extents = request.files, request.extents
+    if not 0 < len(files) <= MAX_PACKED_FILES:
+        raise InvalidArgument(f"a pack holds from 1 to {MAX_PACKED_FILES} files")
+    for file in files:
+        if file.mode and file.mode & ~0o7777 != stat.S_IFREG:
+            raise InvalidArgument(f"{file.mode:#o} is not the mode of a regular file")
+        if file.size_bytes and not 0 <= file.extent < len(extents):
+            raise InvalidArgument("a packed file names an extent that the request lacks")
+    pieces = [
+        Slice(0, file.size_bytes, extents[file.extent].id, file.extent_offset)
+        for file in files
+        if file.size_bytes
     ]
-    INODES.put(tx, [tuple((like | own).values()) for own in changes])
-    ENTRIES.put(tx, [(directory.inode, file.name, inode) for inode, file in numbered])
-    SLICES.put(
-        tx,
-        [
-            (inode, 0, piece.length, extent.id, piece.extent_offset)
-            for inode, piece in enumerate(pieces, first.inode)
-        ],
-    )
-    inodes.update(tx, directory, size=directory.size + len(files), mtime_ns=tx.now_ns)
+    admission.admit(tx, extents, tuple(pieces))
+    size_bytes = sum(file.size_bytes for file in files)
+    contents.check_quota(tx, size_bytes)
+    tx.volume.used_bytes += size_bytes
+    for directory, named in _by_directory(tx, request).items():
+        _write_into(tx, request, names.require_linked_directory(tx, directory), named)
     return Done()
 
 
-def _require_free(tx: Transaction, parent: int, wanted: list[bytes]) -> None:
-    for name in wanted:
+def _by_directory(tx: Transaction, request: WriteMany) -> dict[int, dict[bytes, PackedFile]]:
+    found: dict[bytes, int] = {}
+    groups: dict[int, dict[bytes, PackedFile]] = {}
+    steps, owner = 0, (0o777 & ~request.umask, request.uid, request.gid)
+    for file in request.files:
+        name = file.path.rpartition(b"/")[2]
         entries.check_new_name(name)
-    query = f"SELECT name FROM entries WHERE {VISIBLE} AND parent = ? AND name IN"
-    if taken := all_in(tx.db, query, wanted, *tx.view, parent):
-        raise AlreadyExists(f"{quoted(taken[0][0])} already exists")
-    if len(set(wanted)) < len(wanted):
-        raise AlreadyExists("a pack has two files of one name")
+        path = file.path.removesuffix(name)
+        if path not in found:
+            if (steps := steps + len(paths.split(path))) > MAX_PACKED_DIRECTORIES:
+                raise InvalidArgument("a pack's files are in too many directories")
+            wanted = MakeDirectories(path, *owner, request.start)
+            found[path] = names.ensure_directories(tx, wanted).inode
+        if groups.setdefault(found[path], {}).setdefault(name, file) is not file:
+            raise AlreadyExists("a pack has two files of one name")
+    return groups
+
+
+def _write_into(
+    tx: Transaction, request: WriteMany, directory: Attr, named: dict[bytes, PackedFile]
+) -> None:
+    modes.require(tx, directory, modes.WRITE | modes.SEARCH)
+    # The first file is made as any other is, and the rest are its like.
+    usual = Create(
+        directory.inode, b"", stat.S_IFREG | 0o666 & ~request.umask, request.uid, request.gid
+    )
+    first = names.make_inode(tx, directory, usual)
+    inodes.check_quota(tx, len(named) - 1)
+    tx.volume.next_inode += len(named) - 1
+    tx.volume.inodes += len(named) - 1
+    del tx.changed_attrs[first.inode]
+    replaced = _remove_old(tx, directory, list(named))
+    like = dict(zip(_FIELDS, operator.attrgetter(*_FIELDS)(first), strict=True))
+    rows, slices = [], []
+    for inode, (name, file) in enumerate(named.items(), first.inode):
+        own = like | {"inode": inode, "size": file.size_bytes, "stored_bytes": file.size_bytes}
+        if file.mode:
+            own["mode"] = modes.allowed_for_new(tx, directory, file.mode)
+        elif old := replaced.get(name):
+            own |= _inherited(tx, directory, old)
+        if file.atime_ns != NOW_NS:
+            own["atime_ns"] = file.atime_ns
+        if file.mtime_ns != NOW_NS:
+            own["mtime_ns"] = file.mtime_ns
+        rows.append(tuple(own.values()))
+        if file.size_bytes:
+            extent = request.extents[file.extent].id
+            slices.append((inode, 0, file.size_bytes, extent, file.extent_offset))
+    INODES.put(tx, rows)
+    ENTRIES.put(tx, [(directory.inode, name, at) for at, name in enumerate(named, first.inode)])
+    SLICES.put(tx, slices)
+    directory = inodes.require(tx, directory.inode)
+    inodes.update(tx, directory, size=directory.size + len(named), mtime_ns=tx.now_ns)
+
+
+def _remove_old(tx: Transaction, directory: Attr, wanted: list[bytes]) -> dict[bytes, Attr]:
+    """Free the names, and return the regular files that had them."""
+    query = f"SELECT name, inode FROM entries WHERE {VISIBLE} AND parent = ? AND name IN"
+    replaced = {}
+    for name, inode in all_in(tx.db, query, wanted, *tx.view, directory.inode):
+        old = inodes.require(tx, inode)
+        modes.require_removable(tx, directory, old)
+        names.unlink(tx, directory, name, old, as_directory=False)
+        if old.is_file:
+            replaced[name] = old
+    return replaced
+
+
+def _inherited(tx: Transaction, directory: Attr, old: Attr) -> dict[str, int]:
+    kept = {"mode": modes.allowed_for_new(tx, directory, old.mode)}
+    if not modes.is_bound(tx):
+        kept["uid"] = old.uid
+    if modes.is_member(tx, old.gid) and not directory.mode & stat.S_ISGID:
+        kept["gid"] = old.gid
+    return kept

@@ -19,7 +19,7 @@ from nvstore_daemon.meta.db.database import value
 from nvstore_daemon.meta.db.events import VolumeReplaced
 from nvstore_daemon.meta.db.transaction import Transaction
 from nvstore_daemon.meta.db.volumes import JOBS, SNAPSHOTS, VOLUMES, Job, JobKind, Snapshot, Volume
-from nvstore_daemon.meta.ops import blocks, round_endings
+from nvstore_daemon.meta.ops import blocks, holds, round_endings
 from nvstore_daemon.meta.ops import volumes as volume_ops
 
 
@@ -68,6 +68,8 @@ def in_use(tx: Transaction, snapshot: Snapshot) -> str:
         return "being cloned or restored; try again when that is done"
     if mounted := volume_ops.find_mount(tx, "volume = ? AND snapshot = ?", *key):
         return f"mounted on {mounted.host}; unmount it first"
+    if keeper := holds.keeper_of_snapshot(tx, *key):
+        return f"held open by process {keeper.pid} on {keeper.host}; let that end first"
     return ""
 
 

@@ -13,8 +13,9 @@ from nvstore.base.errors import AccessDenied, InvalidArgument, NotPermitted, Rea
 from nvstore.protocol import blocks, checkpoints, files, leases, locks, nodes, tenants, volumes
 from nvstore.protocol.files import NOW_NS, Attr
 from nvstore.protocol.limits import ROOT_INODE
-from nvstore.protocol.packs import CreatePacked
+from nvstore.protocol.packs import WriteMany
 from nvstore.protocol.request import Request
+from nvstore.protocol.tables import ListFiles, LocateMany
 from nvstore_daemon.meta.db import entries, inodes, modes
 from nvstore_daemon.meta.db.database import value
 from nvstore_daemon.meta.db.modes import READ, SEARCH, WRITE
@@ -29,6 +30,9 @@ _ALSO_INODES: dict[type, str] = {
     files.Resolve: "start",
     files.MakeDirectories: "start",
     files.List: "directory",
+    LocateMany: "start",
+    ListFiles: "directory",
+    WriteMany: "start",
 }
 _SET_IDS = stat.S_ISUID | stat.S_ISGID
 _MAX_DEPTH = 2048
@@ -155,23 +159,19 @@ def _attach(tx: Transaction, request: blocks.Attach) -> None:
         raise ReadOnly("the token is read-only; pass --read-only")
 
 
-def _create(tx: Transaction, request: files.Create | CreatePacked) -> Request[Any]:
+def _create(tx: Transaction, request: files.Create) -> Request[Any]:
     directory = inodes.require(tx, request.parent)
     modes.require(tx, directory, WRITE | SEARCH)
     if modes.is_bound(tx) and stat.S_IFMT(request.mode) in (stat.S_IFCHR, stat.S_IFBLK):
         raise NotPermitted("only root can make a device")
-    if directory.mode & stat.S_ISGID and not modes.is_member(tx, directory.gid):
-        return replace(request, mode=request.mode & ~stat.S_ISGID)
-    return request
+    return replace(request, mode=modes.allowed_for_new(tx, directory, request.mode))
 
 
 def _may_change_name(tx: Transaction, parent: int, name: bytes) -> Attr | None:
     directory = inodes.require_directory(tx, parent)
     modes.require(tx, directory, WRITE | SEARCH)
-    found = entries.find(tx, parent, name)
-    protected = found and directory.mode & stat.S_ISVTX and not modes.owns(tx, found)
-    if protected and not modes.owns(tx, directory):
-        raise NotPermitted("in a sticky directory, only its owner can remove a file")
+    if found := entries.find(tx, parent, name):
+        modes.require_removable(tx, directory, found)
     return found
 
 
@@ -263,6 +263,7 @@ def _pin(tx: Transaction, request: checkpoints.PinCheckpoint) -> None:
 RULES: dict[type[Request[Any]], Rule] = {
     **dict.fromkeys((nodes.GetDeviceMap, leases.CloseLease, leases.EndDeadMount), _anyone),
     **dict.fromkeys((files.Resolve, files.MakeDirectories, files.GetAttr), _anyone),
+    **dict.fromkeys((LocateMany, WriteMany), _anyone),
     **dict.fromkeys((files.ListXattrs, locks.TestLock, locks.AwaitLock), _anyone),
     **dict.fromkeys((checkpoints.Vote, checkpoints.Progress, checkpoints.Abort), _anyone),
     **dict.fromkeys((blocks.Detach, blocks.Discard, blocks.GetAllocation), _anyone),
@@ -276,9 +277,8 @@ RULES: dict[type[Request[Any]], Rule] = {
     volumes.CreateSnapshot: _create_snapshot,
     blocks.Attach: _attach,
     files.Lookup: _needs("parent", SEARCH),
-    files.List: _needs("directory", READ | SEARCH),
+    **dict.fromkeys((files.List, ListFiles), _needs("directory", READ | SEARCH)),
     files.Create: _create,
-    CreatePacked: _create,
     files.Link: _link,
     files.Remove: lambda tx, request: _may_change_name(tx, request.parent, request.name),
     files.Rename: _rename,

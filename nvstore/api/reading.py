@@ -1,0 +1,128 @@
+"""Reading many whole files: in batches, whose lookups overlap the reads of the batches before.
+
+A batch is tried twice, since copies move and devices fail. What is left then, and every file that
+is too large for a batch, is read alone, which finds the other copies or names the error.
+"""
+
+import errno
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from nvstore.api import paths
+from nvstore.api.paths import Where
+from nvstore.base.errors import Error, InvalidArgument, NotFound, at_path
+from nvstore.base.tasks import for_each
+from nvstore.base.text import quoted
+from nvstore.extents.batches import Found
+from nvstore.extents.tables import fetch_files
+from nvstore.fs.filesystem import FileSystem
+from nvstore.protocol.limits import MAX_PATH_BYTES
+from nvstore.protocol.tables import FileTable, LocateMany, Status
+
+Errors = Literal["raise", "return"]
+
+_BATCH_FILES = 256
+_KNOWN_BATCH_FILES = 512
+_BATCHES_AT_ONCE = 4
+_SINGLES_AT_ONCE = 8
+
+
+@dataclass(slots=True)
+class Reading:
+    """One call. Its files are numbered from 0."""
+
+    count: int
+    path_of: Callable[[int], bytes]
+    start: int
+    errors: Errors
+    mutable: bool
+    table: FileTable | None = None
+    rows: Sequence[int] = ()
+    """Where the table has each file."""
+    results: list[Found | Error] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        if self.errors not in ("raise", "return"):
+            raise InvalidArgument(f"errors is 'raise' or 'return', not {self.errors!r:.40}")
+
+    async def run(self, filesystem: FileSystem) -> None:
+        self.results = [None] * self.count
+        # Neighbours share directories, pages of the database, extents and reads of the device.
+        order = sorted(range(self.count), key=self.rows.__getitem__ if self.table else self.path_of)
+        batches = -(-self.count // (_KNOWN_BATCH_FILES if self.table else _BATCH_FILES))
+
+        async def read_batch(number: int) -> None:
+            first, end = self.count * number // batches, self.count * (number + 1) // batches
+            await self._read_batch(filesystem, order[first:end])
+
+        await for_each(read_batch, range(batches), min(batches, _BATCHES_AT_ONCE))
+
+    async def _read_batch(self, filesystem: FileSystem, pending: list[int]) -> None:
+        singles: list[int] = []
+        if self.table:
+            rows = list(map(self.rows.__getitem__, pending))
+            found = await fetch_files(filesystem.devices, self.table, rows, self.mutable)
+            for number, data in zip(pending, found, strict=True):
+                self.results[number] = data
+            pending = [n for n in pending if self.results[n] is None] if not all(found) else []
+        for _ in range(2):
+            if pending:
+                pending = await self._locate_and_read(filesystem, pending, singles)
+        singles += pending
+
+        async def read_single(number: int) -> None:
+            try:
+                data = await _read_alone(filesystem, Where(self.path_of(number), start=self.start))
+                self.results[number] = data if self.mutable else bytes(data)
+            except Error as error:
+                self._fail(number, error)
+
+        await for_each(read_single, singles, min(len(singles), _SINGLES_AT_ONCE))
+
+    async def _locate_and_read(
+        self, filesystem: FileSystem, numbers: Sequence[int], singles: list[int]
+    ) -> list[int]:
+        """Return those that were mapped, and yet not read."""
+        wanted = tuple(map(self.path_of, numbers))
+        if max(map(len, wanted)) > MAX_PATH_BYTES:
+            wanted = tuple(path if len(path) <= MAX_PATH_BYTES else b"" for path in wanted)
+        request = LocateMany(self.start, wanted)
+        located = await filesystem.lease.call(request)
+        dirty = {inode for inode in filesystem.files if filesystem.is_dirty(inode)}
+        if dirty and (own := dirty.intersection(memoryview(located.inodes).cast("Q"))):
+            for inode in own:
+                await filesystem.settle(inode)
+            located = await filesystem.lease.call(request)
+        table, failed, results = located.table, list[int](), self.results
+        rows = list(range(len(wanted)))
+        found = await fetch_files(filesystem.devices, table, rows, self.mutable)
+        for number, data, status in zip(numbers, found, table.statuses, strict=True):
+            if data is not None:
+                results[number] = data
+            elif status == Status.MISSING:
+                self._fail(number, NotFound(f"{quoted(self.path_of(number))} does not exist"))
+            else:
+                (failed if status == Status.MAPPED else singles).append(number)
+        return failed
+
+    def _fail(self, number: int, error: Error) -> None:
+        error = at_path(error, os.fsdecode(self.path_of(number)), "read")
+        if self.errors == "raise":
+            raise error from None
+        self.results[number] = error
+
+
+async def _read_alone(filesystem: FileSystem, where: Where) -> bytearray:
+    handle = await paths.open_existing(filesystem, where, writable=False)
+    try:
+        size_bytes = (await handle.file.attr_for_reading(0, 0)).size
+        try:
+            data = bytearray(size_bytes)
+        except MemoryError:
+            raise Error(f"{quoted(where.path)} does not fit in memory", errno.ENOMEM) from None
+        count = await handle.read_into(0, memoryview(data))
+        return data if count == len(data) else data[:count]
+    finally:
+        filesystem.release(handle)
