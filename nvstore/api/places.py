@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nvstore.base.errors import InvalidArgument
+from nvstore.base.text import quoted
 from nvstore.fs.filesystem import split_volume
 
 FILE_SYSTEM_TYPE = "fuse.nvstore"
@@ -69,6 +70,18 @@ def find_mounts() -> list[MountPoint]:
                 MountPoint(volume, Path(head[4]), root, "ro" in head[5].split(","), head[2])
             )
     return found
+
+
+def in_volume(place: Place) -> tuple[str, str]:
+    """Return the volume and the path in it, also of a path inside a mount."""
+    if place.volume is not None:
+        return place.volume, place.path
+    path = Path(os.path.realpath(place.path))
+    around = [mount for mount in find_mounts() if path.is_relative_to(mount.directory)]
+    if not around:
+        raise InvalidArgument(f"{quoted(place.path)} is not in an nvstore mount; use VOLUME:/path")
+    mount = max(reversed(around), key=lambda one: len(one.directory.parts))
+    return mount.volume, str(mount.root / path.relative_to(mount.directory))
 
 
 def _unescape(field: bytes) -> str:

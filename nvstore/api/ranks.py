@@ -39,18 +39,7 @@ def take_seat(
     overwrite: bool,
 ) -> Seat:
     """With torch.distributed up and no `attempt`, this is a collective call."""
-    if rank is None and world_size == 1:
-        rank = 0
-    if rank is None or world_size is None:
-        found_rank, found_size = _from_launcher()
-        rank = found_rank if rank is None else rank
-        world_size = found_size if world_size is None else world_size
-    if type(world_size) is not int or not 0 < world_size <= MAX_WORLD_SIZE:
-        raise InvalidArgument(f"the world size must be from 1 to {MAX_WORLD_SIZE}")
-    if type(rank) is not int or not 0 <= rank < world_size:
-        raise InvalidArgument(
-            f"rank {rank} is not from 0 to {world_size - 1}, the world size less 1"
-        )
+    rank, world_size = rank_and_world_size(rank, world_size)
     if any(type(count) is not int or count < 0 for count in (keep or 0, keep_every or 0)):
         raise InvalidArgument("the number of checkpoints to keep must be a whole number, 0 for all")
     timeout_s = parse_duration(timeout)
@@ -60,16 +49,37 @@ def take_seat(
     )
 
 
-def _from_launcher() -> tuple[int, int]:
+def rank_and_world_size(
+    rank: int | None, world_size: int | None, alone_by_default: bool = False
+) -> tuple[int, int]:
+    if rank is None and world_size == 1:
+        rank = 0
+    if rank is None or world_size is None:
+        found = _from_launcher()
+        if found is None and not (alone_by_default and rank is world_size is None):
+            raise InvalidArgument(
+                "cannot tell this process's rank: run it under torchrun, Slurm or MPI, or give the"
+                " rank and the world size (a lone writer gives a world size of 1)"
+            )
+        found_rank, found_size = found or (0, 1)
+        rank = found_rank if rank is None else rank
+        world_size = found_size if world_size is None else world_size
+    if type(world_size) is not int or not 0 < world_size <= MAX_WORLD_SIZE:
+        raise InvalidArgument(f"the world size must be from 1 to {MAX_WORLD_SIZE}")
+    if type(rank) is not int or not 0 <= rank < world_size:
+        raise InvalidArgument(
+            f"rank {rank} is not from 0 to {world_size - 1}, the world size less 1"
+        )
+    return rank, world_size
+
+
+def _from_launcher() -> tuple[int, int] | None:
     if distributed := _torch_distributed():
         return distributed.get_rank(), distributed.get_world_size()
     for rank_name, size_name in _LAUNCHERS:
         if os.environ.get(rank_name) and os.environ.get(size_name):
             return _number(rank_name), _number(size_name)
-    raise InvalidArgument(
-        "cannot tell this process's rank: run it under torchrun, Slurm or MPI, or give the rank"
-        " and the world size (a lone writer gives a world size of 1)"
-    )
+    return None
 
 
 def _number(variable: str) -> int:

@@ -1,7 +1,9 @@
-"""All-or-nothing checkpoints for torch.distributed.checkpoint. Needs `nvstore[torch]`."""
+"""Data sets and all-or-nothing checkpoints for PyTorch. Needs `nvstore[torch]`."""
 
+from nvstore.torch.dataset import Dataset
 from nvstore.torch.reader import StorageReader
 from nvstore.torch.sites import latest_checkpoint
+from nvstore.torch.stream import Stream
 from nvstore.torch.writer import StorageWriter
 
-__all__ = ["StorageReader", "StorageWriter", "latest_checkpoint"]
+__all__ = ["Dataset", "StorageReader", "StorageWriter", "Stream", "latest_checkpoint"]

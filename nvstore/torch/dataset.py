@@ -1,0 +1,104 @@
+"""Training data in small files, read in batches and not through a mount."""
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Literal
+
+import torch.utils.data
+
+from nvstore.api.directory import Directory
+from nvstore.api.places import Place, in_volume
+from nvstore.api.reading import Errors
+from nvstore.api.shared import AnyCluster, shared_cluster
+from nvstore.base.errors import AlreadyExists, Error, InvalidArgument, NotFound
+from nvstore.torch.sites import AnyPlace, parse
+from nvstore.torch.stream import Stream
+
+log = logging.getLogger(__name__)
+
+Transform = Callable[[str, bytes], Any]
+
+
+class Dataset(torch.utils.data.Dataset[Any]):
+    """The files below a directory, in the byte order of their paths.
+
+    A sample is `transform(path, data)`, or the file's bytes. With `snapshot`, that snapshot of the
+    volume is read, and taken first if there is none. A snapshot cannot be deleted while a Dataset
+    of it is open. With `errors="skip"`, a batch leaves out, and logs, what cannot be read.
+    """
+
+    def __init__(
+        self,
+        place: AnyPlace,
+        transform: Transform | None = None,
+        *,
+        pattern: str | Iterable[str] = (),
+        snapshot: str | None = None,
+        errors: Literal["raise", "skip"] = "raise",
+        cluster: AnyCluster = None,
+    ) -> None:
+        if errors not in ("raise", "skip"):
+            raise InvalidArgument(f"errors is 'raise' or 'skip', not {errors!r:.40}")
+        self.transform = transform
+        self.errors: Errors = "return" if errors == "skip" else "raise"
+        name, directory = in_volume(parse(place))
+        connected = shared_cluster(cluster)
+        if snapshot is not None:
+            if "@" in name:
+                raise InvalidArgument(f"'{name}' is a snapshot already; leave out `snapshot`")
+            connected.volume(name).stat(directory)  # Else a typing error would leave a snapshot.
+            if snapshot not in {one.name for one in connected.snapshots(name)}:
+                with contextlib.suppress(AlreadyExists):  # Another rank was first.
+                    connected.create_snapshot(name, snapshot)
+            name = f"{name}@{snapshot}"
+        volume = connected.volume(name)
+        self._pin: Directory | None = volume.open_directory("/") if "@" in name else None
+        self.place = str(Place(name, directory))
+        self.paths = volume.index(directory, pattern)
+        if not self.paths:
+            self.close()
+            raise NotFound(f"{self.place} has no {'matching ' * bool(pattern)}files")
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def __getitem__(self, number: int) -> Any:
+        return self.samples([number], self.paths.read([number]))[0]
+
+    def __getitems__(self, numbers: Sequence[int]) -> list[Any]:
+        """DataLoader calls this for a whole batch."""
+        return self.samples(numbers, self.paths.read(numbers, errors=self.errors))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_pin": None}
+
+    def close(self) -> None:
+        """Allow the snapshot to be deleted. Dropping the Dataset does that too."""
+        if self._pin is not None:
+            self._pin.close()
+
+    def stream(
+        self,
+        batch_size: int = 1,
+        *,
+        shuffle: bool = True,
+        seed: int = 0,
+        rank: int | None = None,
+        world_size: int | None = None,
+        drop_last: bool = False,
+        prefetch: int = 512,
+    ) -> Stream:
+        """Return this rank's share as an iterable data set. `batch_size` is the DataLoader's."""
+        return Stream(self, batch_size, shuffle, seed, rank, world_size, drop_last, prefetch)
+
+    def samples(self, numbers: Sequence[int], fetched: Sequence[bytes | Error]) -> list[Any]:
+        if not self.transform and self.errors == "raise":
+            return list(fetched)
+        found = []
+        for number, data in zip(numbers, fetched, strict=True):
+            if isinstance(data, Error):
+                log.warning("skipped a sample of %s: %s", self.place, data)
+            else:
+                found.append(self.transform(self.paths[number], data) if self.transform else data)
+        return found

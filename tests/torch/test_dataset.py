@@ -1,0 +1,143 @@
+"""`nvstore.torch.Dataset`, alone and behind DataLoader's workers."""
+
+import gc
+import itertools
+import pickle
+import sys
+
+import numpy as np
+import pytest
+from torch.utils.data import DataLoader
+
+import nvstore
+from nvstore.torch import Dataset
+from nvstore.torch.shuffling import shuffled
+
+COUNT = 103
+
+
+def labelled(path, data):
+    return path.partition("/")[0], int(data)
+
+
+@pytest.fixture
+def place(volume):
+    volume.write_many({f"/set/{n // 50}/{n:03}.txt": b"%d" % n for n in range(COUNT)})
+    return f"{volume.name}:/set"
+
+
+def batches(dataset, **options):
+    return [list(map(int, batch)) for batch in DataLoader(dataset, **options)]
+
+
+@pytest.mark.parametrize("start", ["fork", "spawn"])
+def test_workers_read_every_sample_in_both_styles(place, start):
+    dataset = Dataset(place, snapshot="v1")
+    workers = {"num_workers": 2 if start == "fork" else 1, "multiprocessing_context": start}
+    stream = dataset.stream(8)
+    loader = DataLoader(stream, batch_size=8, persistent_workers=True, **workers)
+    epochs = []
+    for epoch in range(2):
+        stream.set_epoch(epoch)
+        epochs.append([list(map(int, batch)) for batch in loader])
+        assert epochs[-1] == batches(stream, batch_size=8)
+        assert sorted(itertools.chain(*epochs[-1])) == list(range(COUNT))
+    assert epochs[0] != epochs[1]
+    if start == "fork":
+        found = batches(dataset, batch_size=8, shuffle=True, **workers)
+        assert sorted(itertools.chain(*found)) == list(range(COUNT))
+
+
+def test_samples_go_through_the_transform_from_a_place_of_any_spelling(place, mount_volume):
+    for spelled in (place, f"nvstore://{place.replace(':', '')}", mount_volume() / "set"):
+        dataset = Dataset(spelled, labelled, pattern="[12]/*.txt")
+        assert (len(dataset), dataset[0], dataset[-1]) == (53, ("1", 50), ("2", 102))
+    names, numbers = next(iter(DataLoader(dataset, batch_size=2)))
+    assert (list(names), numbers.tolist()) == (["1", "1"], [50, 51])
+
+
+def test_ranks_share_an_epoch_evenly_and_it_resumes_with_other_ranks_and_workers(place):
+    dataset = Dataset(place)
+    whole = list(map(int, dataset.stream(seed=7)))
+    assert whole != list(map(int, dataset.stream(seed=8)))
+    assert list(map(int, dataset.stream(shuffle=False))) == list(range(COUNT))
+
+    def steps(world_size, start, workers, **options):
+        ranks = [
+            dataset.stream(4, seed=7, rank=rank, world_size=world_size, prefetch=6, **options)
+            for rank in range(world_size)
+        ]
+        for stream in ranks:
+            stream.set_epoch(0, start)
+        found = [batches(stream, batch_size=4, num_workers=workers) for stream in ranks]
+        assert [sum(map(len, own)) for own in found] == list(map(len, ranks))
+        return [sorted(itertools.chain(*step)) for step in zip(*found, strict=True)]
+
+    before, after = steps(2, 0, workers=0)[:5], steps(3, 40, workers=2)
+    assert sorted(itertools.chain(*before, *after)) == list(range(COUNT))
+    assert after[0] == sorted(whole[40:52])
+    assert sorted(itertools.chain(*steps(2, 0, 0))) == sorted([*whole, whole[0]])
+    assert sorted(itertools.chain(*steps(2, 0, 0, drop_last=True))) == sorted(whole[:96])
+
+
+def test_the_rank_comes_from_the_launcher(place, monkeypatch):
+    monkeypatch.setenv("RANK", "3")
+    monkeypatch.setenv("WORLD_SIZE", "50")
+    assert list(Dataset(place).stream(shuffle=False)) == [b"3", b"53", b"0"]
+
+
+def test_a_pinned_snapshot_keeps_its_samples_and_cannot_be_deleted(cluster, volume, place):
+    dataset = Dataset(place, snapshot="v1")
+    volume.write("/set/0/000.txt", b"changed")
+    assert Dataset(place, snapshot="v1")[0] == dataset[0] == b"0"
+    assert Dataset(place)[0] == b"changed"
+    with pytest.raises(nvstore.Busy, match="held open by process"):
+        cluster.admin.delete_snapshot(volume.name, "v1")
+    dataset.close()
+    cluster.admin.delete_snapshot(volume.name, "v1")
+
+
+def test_an_unreadable_sample_is_named_or_skipped(volume, place, caplog):
+    strict, lenient = Dataset(place), Dataset(place, errors="skip")
+    volume.remove("/set/0/001.txt")
+    with pytest.raises(FileNotFoundError, match=r"/set/0/001\.txt"):
+        batches(strict.stream())
+    assert batches(lenient, batch_size=3)[0] == [0, 2]
+    assert len(list(lenient.stream())) == COUNT - 1
+    assert "/set/0/001.txt" in caplog.text
+
+
+def test_a_wrong_place_or_option_is_one_clear_error(cluster, volume, place, tmp_path):
+    for error, message, call in (
+        (FileNotFoundError, "does not exist", lambda: Dataset(f"{place}s", snapshot="v1")),
+        (FileNotFoundError, "no matching files", lambda: Dataset(place, pattern="*.jpg")),
+        (ValueError, "not in an nvstore mount", lambda: Dataset(tmp_path)),
+        (ValueError, "rank 2 is not", lambda: Dataset(place).stream(rank=2, world_size=2)),
+        (ValueError, "at least 1", lambda: Dataset(place).stream(0)),
+    ):
+        with pytest.raises(error, match=message):
+            call()
+    assert cluster.admin.snapshots(volume.name) == []
+
+
+def test_a_worker_holds_no_object_for_each_file(volume):
+    volume.write_many((f"/set/{number}", b"x") for number in range(5000))
+    pickled = pickle.dumps(Dataset(f"{volume.name}:/set", snapshot="v1"))
+    gc.collect()
+    before = sys.getallocatedblocks()
+    dataset = pickle.loads(pickled)
+    assert sys.getallocatedblocks() - before < 500
+    assert len(pickled) < 50 * len(dataset)
+
+
+@pytest.mark.parametrize("count", [1, 2, 255, 256, 257, 10_000])
+def test_an_order_is_a_permutation(count):
+    assert sorted(shuffled(np.arange(count), count, 0, 0)) == list(range(count))
+
+
+def test_orders_are_even_and_never_change():
+    firsts = [shuffled(np.arange(1), 10, seed, 0)[0] for seed in range(200)]
+    assert 8 < min(np.bincount(firsts)) <= max(np.bincount(firsts)) < 35
+    order = shuffled(np.arange(100_000), 100_000, 1, 2)
+    assert abs(np.corrcoef(order[1:], order[:-1])[0, 1]) < 0.02
+    assert order[:3].tolist() == [13647, 92255, 96856]
