@@ -21,6 +21,10 @@ def is_disk(volume: Volume, status: os.stat_result) -> bool:
     return status.st_ino == DISK_INODE and volume.info().block
 
 
+def is_sparse(status: os.stat_result) -> bool:
+    return stat.S_ISREG(status.st_mode) and status.st_blocks * 512 < status.st_size
+
+
 class Source:
     """`note` is told of every byte that has been dealt with, those of holes included."""
 
@@ -31,12 +35,12 @@ class Source:
         self._status = status
         self._note = note
         self._chunk = bytearray(min(max(status.st_size, _LEAST_CHUNK_BYTES), _CHUNK_BYTES))
-        self._sparse = stat.S_ISREG(status.st_mode) and status.st_blocks * 512 < status.st_size
+        self._sparse = is_sparse(status)
 
     def stream_to(self, destination: RawIOBase) -> None:
         """For a pipe or a device, where a hole has to be written as zeros."""
         for _, data in self._read(0, _ENDLESS):
-            _write_all(destination, data)
+            write_all(destination, data)
 
     def copy_to(self, destination: RawIOBase) -> None:
         if not self._sparse:
@@ -44,7 +48,7 @@ class Source:
             return
         for offset, data in self._data():
             destination.seek(offset)
-            _write_all(destination, data)
+            write_all(destination, data)
         destination.truncate(self._status.st_size)
 
     def import_into(self, volume: Volume) -> None:
@@ -103,7 +107,7 @@ class Source:
             offset += count
 
 
-def _write_all(destination: RawIOBase, data: memoryview) -> None:
+def write_all(destination: RawIOBase, data: memoryview) -> None:
     while data:
         data = data[destination.write(data) :]
 

@@ -10,15 +10,26 @@ import stat
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
+from typing import TypeVar
 
-from nvstore import Volume
+from nvstore import NewFile, Volume
 from nvstore.api.places import Place
-from nvstore.base.errors import Corrupt, Error, IsADirectory, NotADirectory
+from nvstore.base.errors import Corrupt, IsADirectory, NotADirectory
 from nvstore.base.units import MIB
 from nvstore_client.cli.contents import Source, is_disk
+from nvstore_client.cli.copy_items import (
+    Item,
+    batched,
+    kept_mode,
+    marks,
+    naming,
+    naming_among,
+    split_off_links,
+    times_ns,
+)
 from nvstore_client.cli.progress import byte_bar, waiting
 from nvstore_client.cli.trees import Tree, Trees, draft_beside, stat_or_none
 
@@ -27,17 +38,7 @@ _SMALL_BYTES = 4 * MIB
 _SMALL_WORKERS = 32
 _LARGE_WORKERS = 4
 
-
-@dataclass(frozen=True, slots=True)
-class _Item:
-    source: Place
-    destination: Place
-    stat: os.stat_result
-    target: str = ""
-    named: bool = False
-    """The user gave this destination, so it may be a pipe or a device to write into."""
-    first_name: str = ""
-    """Of a hard link: where the same file has been copied to already."""
+T = TypeVar("T")
 
 
 class _Stopped(Exception):
@@ -58,8 +59,8 @@ class Copy:
         self._verify = verify
         self._sources = sources
         self._destination = destination
-        self._directories: list[_Item] = []
-        self._files: list[_Item] = []
+        self._directories: list[Item] = []
+        self._files: list[Item] = []
         self._lock = threading.Lock()
         self._stopping = threading.Event()
 
@@ -69,7 +70,7 @@ class Copy:
 
     def add(self, source: Place, destination: Place) -> None:
         tree = self._sources.of(source)
-        top = _Item(source, destination, tree.stat(source.path), named=True)
+        top = Item(source, destination, tree.stat(source.path), named=True)
         if not stat.S_ISDIR(top.stat.st_mode):
             self._files.append(top)
             return
@@ -79,7 +80,7 @@ class Copy:
                 self._directories.append(parent := unread.pop())
                 for entry in tree.scandir(parent.source.path):
                     places = parent.source / entry.name, parent.destination / entry.name
-                    item = _Item(*places, entry.stat, entry.target)
+                    item = Item(*places, entry.stat, entry.target)
                     if stat.S_ISDIR(entry.stat.st_mode):
                         unread.append(item)
                     elif stat.S_ISREG(entry.stat.st_mode) or stat.S_ISLNK(entry.stat.st_mode):
@@ -88,21 +89,24 @@ class Copy:
                         self.special_files.append(item.source)
 
     def run(self) -> None:
-        files, links = _split_off_links(self._files)
+        files, links = split_off_links(self._files)
         total_bytes = sum(item.stat.st_size for item in files if not item.target)
         with byte_bar(total_bytes) as advance:
             for item in self._directories:
                 self._make_directory(item)
-            small = [item for item in files if item.stat.st_size <= _SMALL_BYTES]
-            large = [item for item in files if item.stat.st_size > _SMALL_BYTES]
-            self._copy_files(small, _SMALL_WORKERS, advance)
-            self._copy_files(large, _LARGE_WORKERS, advance)
-            self._copy_files(links, _SMALL_WORKERS, advance)
+            batches, singles = batched(self._without_current(files, advance), self._verify)
+            small = [item for item in singles if item.stat.st_size <= _SMALL_BYTES]
+            large = [item for item in singles if item.stat.st_size > _SMALL_BYTES]
+            copy_one = partial(self._copy_one, advance)
+            self._for_each(partial(self._copy_batch, advance), batches, _LARGE_WORKERS)
+            self._for_each(copy_one, small, _SMALL_WORKERS)
+            self._for_each(copy_one, large, _LARGE_WORKERS)
+            self._for_each(copy_one, links, _SMALL_WORKERS)
             # Last, and children first: filling a directory changes its time, and needs its mode.
             for item in reversed(self._directories):
                 self._copy_attributes(item)
 
-    def _make_directory(self, item: _Item) -> None:
+    def _make_directory(self, item: Item) -> None:
         tree, path = self._destination, item.destination.path
         existing = stat_or_none(tree, path, follow=item.named)
         if existing and not stat.S_ISDIR(existing.st_mode):
@@ -111,32 +115,68 @@ class Copy:
             tree.makedirs(path)
         tree.chmod(path, stat.S_IMODE(item.stat.st_mode) | stat.S_IRWXU)
 
-    def _copy_files(self, files: list[_Item], width: int, advance: Callable[[int], None]) -> None:
-        remaining = iter(files)
+    def _without_current(self, files: list[Item], advance: Callable[[int], None]) -> list[Item]:
+        """Leave out what a listing of the destination shows to be copied already."""
+        if self._verify or not self._update:
+            return files
+        copied = {
+            (item.destination / entry.name).path: marks(
+                entry.stat, stat.S_IMODE(entry.stat.st_mode)
+            )
+            for item in self._directories
+            for entry in self._destination.scandir(item.destination.path)
+            if stat.S_ISREG(entry.stat.st_mode)
+        }
+        left = []
+        for item in files:
+            if copied.get(item.destination.path) == marks(item.stat, kept_mode(item)):
+                self.unchanged_files += 1
+                advance(item.stat.st_size)
+            else:
+                left.append(replace(item, present=item.destination.path in copied))
+        return left
+
+    def _for_each(self, copy: Callable[[T], None], items: list[T], width: int) -> None:
+        remaining = iter(items)
 
         def work() -> None:
             with suppress(_Stopped):
                 while item := self._take(remaining):
-                    with _naming(item):
-                        if item.target or item.first_name:
-                            self._copy_link(item)
-                        else:
-                            self._copy_file(item, advance)
+                    copy(item)
 
         with ThreadPoolExecutor(width) as pool:
             try:
-                workers = [pool.submit(work) for _ in files[:width]]
+                workers = [pool.submit(work) for _ in items[:width]]
                 for worker in wait(workers, return_when=FIRST_EXCEPTION).done:
                     worker.result()
             except BaseException:
                 self._stopping.set()
                 raise
 
-    def _take(self, remaining: Iterator[_Item]) -> _Item | None:
+    def _take(self, remaining: Iterator[T]) -> T | None:
         with self._lock:
             return None if self._stopping.is_set() else next(remaining, None)
 
-    def _copy_file(self, item: _Item, advance: Callable[[int], None]) -> None:
+    def _copy_batch(self, advance: Callable[[int], None], batch: list[Item]) -> None:
+        tree = self._sources.of(batch[0].source)
+        with naming_among(batch, lambda item: item.source.path):
+            contents = tree.read_many([item.source.path for item in batch])
+        files = [
+            NewFile(item.destination.path, data, kept_mode(item), times_ns(item))
+            for item, data in zip(batch, contents, strict=True)
+        ]
+        with naming_among(batch, lambda item: item.destination.path):
+            self._destination.write_many(files)
+        self._note_progress(advance, sum(map(len, contents)))
+
+    def _copy_one(self, advance: Callable[[int], None], item: Item) -> None:
+        with naming(item):
+            if item.target or item.first_name:
+                self._copy_link(item)
+            else:
+                self._copy_file(item, advance)
+
+    def _copy_file(self, item: Item, advance: Callable[[int], None]) -> None:
         tree, path = self._destination, item.destination.path
         existing = stat_or_none(tree, path, follow=item.named)
         kind = stat.S_IFMT(existing.st_mode) if existing else stat.S_IFREG
@@ -144,7 +184,7 @@ class Copy:
             raise IsADirectory("the destination is a directory; move it away first")
         on_disk = existing and isinstance(tree, Volume) and is_disk(tree, existing)
         if self._update and existing and not on_disk and self._is_current(item, existing):
-            if stat.S_IMODE(existing.st_mode) != _kept_mode(item):
+            if stat.S_IMODE(existing.st_mode) != kept_mode(item):
                 self._copy_attributes(item)
             with self._lock:
                 self.unchanged_files += 1
@@ -165,12 +205,11 @@ class Copy:
             raise Corrupt("the copy differs from its source, which may have changed; copy it again")
         self._copy_attributes(item)  # Last, since the time is what shows the copy to be done.
 
-    def _is_current(self, item: _Item, existing: os.stat_result) -> bool:
-        marks = {(stat.S_IFMT(s.st_mode), s.st_size, s.st_mtime_ns) for s in (item.stat, existing)}
-        alike = len(marks) == 1 and stat.S_ISREG(existing.st_mode)
+    def _is_current(self, item: Item, existing: os.stat_result) -> bool:
+        alike = marks(item.stat) == marks(existing) and stat.S_ISREG(existing.st_mode)
         return alike and (not self._verify or self._is_same(item))
 
-    def _is_same(self, item: _Item) -> bool:
+    def _is_same(self, item: Item) -> bool:
         with (
             self._sources.of(item.source).open(item.source.path, "rb") as source,
             self._destination.open(item.destination.path, "rb") as copy,
@@ -191,7 +230,7 @@ class Copy:
             self.copied_bytes += count
         advance(count)
 
-    def _copy_link(self, item: _Item) -> None:
+    def _copy_link(self, item: Item) -> None:
         tree, path = self._destination, item.destination.path
         if existing := stat_or_none(tree, path, follow=False):
             if item.first_name and os.path.samestat(existing, tree.lstat(item.first_name)):
@@ -206,40 +245,7 @@ class Copy:
             tree.remove(draft)
             raise
 
-    def _copy_attributes(self, item: _Item) -> None:
+    def _copy_attributes(self, item: Item) -> None:
         tree = self._destination
-        tree.chmod(item.destination.path, _kept_mode(item))
-        tree.utime(item.destination.path, ns=(item.stat.st_atime_ns, item.stat.st_mtime_ns))
-
-
-def _kept_mode(item: _Item) -> int:
-    mode = stat.S_IMODE(item.stat.st_mode)
-    # The copy of a file has another owner, whom it would run as.
-    return mode if stat.S_ISDIR(item.stat.st_mode) else mode & ~(stat.S_ISUID | stat.S_ISGID)
-
-
-def _split_off_links(items: list[_Item]) -> tuple[list[_Item], list[_Item]]:
-    files, links, first_names = [], [], dict[object, str]()
-    for item in items:
-        shared = item.stat.st_nlink > 1 and not (item.target or item.named)
-        identity = (item.source.volume, item.stat.st_dev, item.stat.st_ino)
-        if shared and identity in first_names:
-            links.append(replace(item, first_name=first_names[identity]))
-            continue
-        files.append(item)
-        if shared:
-            first_names[identity] = item.destination.path
-    return files, links
-
-
-@contextmanager
-def _naming(item: _Item) -> Iterator[None]:
-    try:
-        yield
-    except BrokenPipeError:
-        raise
-    except OSError as error:
-        cause = error.strerror or error
-        raise Error(
-            f"cannot copy {item.source} to {item.destination}: {cause}", error.errno
-        ) from error
+        tree.chmod(item.destination.path, kept_mode(item))
+        tree.utime(item.destination.path, ns=times_ns(item))

@@ -2,15 +2,20 @@
 
 import os
 import secrets
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from io import RawIOBase
 from typing import Literal, Protocol
 
-from nvstore import Cluster, Volume
+from nvstore import Cluster, NewFile, Volume
 from nvstore.api.places import Place
 from nvstore.api.tree import DirEntry
+from nvstore.base.errors import Error, at_path
 from nvstore_client.cli.connection import connect_for_data
+from nvstore_client.cli.contents import write_all
+
+_SYNCS_AT_ONCE = 8
 
 
 class Tree(Protocol):
@@ -22,6 +27,8 @@ class Tree(Protocol):
     def readlink(self, path: str, /) -> str: ...
     def open(self, path: str, mode: Literal["rb", "wb"], /) -> RawIOBase: ...
     def replacing(self, path: str, /, *, mode: int) -> AbstractContextManager[RawIOBase]: ...
+    def read_many(self, paths: list[str], /) -> Sequence[bytes | bytearray]: ...
+    def write_many(self, files: list[NewFile], /) -> None: ...
     def makedirs(self, path: str, /) -> None: ...
     def symlink(self, target: str, path: str, /) -> None: ...
     def link(self, existing: str, path: str, /) -> None: ...
@@ -52,6 +59,24 @@ class LocalTree:
     def open(self, path: str, mode: Literal["rb", "wb"]) -> RawIOBase:
         return open(path, mode, buffering=0)
 
+    def read_many(self, paths: list[str]) -> list[bytes]:
+        def read(path: str) -> bytes:
+            with _at(path, "read"), open(path, "rb", buffering=0) as file:
+                return file.readall()
+
+        return list(map(read, paths))
+
+    def write_many(self, files: list[NewFile]) -> None:
+        def write(new: NewFile) -> None:
+            path = os.fsdecode(new.path)
+            with _at(path, "write"), self.replacing(path, mode=0o600) as file:
+                write_all(file, memoryview(new.buffer))
+                os.fchmod(file.fileno(), new.mode or 0)
+                os.utime(file.fileno(), ns=new.times_ns)
+
+        with ThreadPoolExecutor(_SYNCS_AT_ONCE) as pool:
+            list(pool.map(write, files))
+
     def makedirs(self, path: str) -> None:
         os.makedirs(path, exist_ok=True)
 
@@ -71,6 +96,14 @@ class LocalTree:
             with suppress(OSError):
                 os.remove(draft)
             raise
+
+
+@contextmanager
+def _at(path: str, verb: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise at_path(Error(error.strerror or str(error), error.errno), path, verb) from None
 
 
 def draft_beside(path: str) -> str:

@@ -1,0 +1,100 @@
+"""The files of a copy, and how they are grouped."""
+
+import os
+import stat
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+from nvstore.api.places import Place
+from nvstore.base.errors import Error
+from nvstore.base.units import MIB
+from nvstore_client.cli.contents import is_sparse
+
+_BATCHED_BYTES = MIB
+_BATCH_BYTES = 16 * MIB
+_BATCH_FILES = 1024
+
+
+@dataclass(frozen=True, slots=True)
+class Item:
+    source: Place
+    destination: Place
+    stat: os.stat_result
+    target: str = ""
+    named: bool = False
+    """The user gave this destination, so it may be a pipe or a device to write into."""
+    first_name: str = ""
+    """Of a hard link: where the same file has been copied to already."""
+    present: bool = False
+    """The destination has a file, which may need no more than a new mode."""
+
+
+def times_ns(item: Item) -> tuple[int, int]:
+    return item.stat.st_atime_ns, item.stat.st_mtime_ns
+
+
+def marks(status: os.stat_result, mode: int = 0) -> tuple[int, int, int]:
+    return stat.S_IFMT(status.st_mode) | mode, status.st_size, status.st_mtime_ns
+
+
+def batched(items: list[Item], verify: bool) -> tuple[list[list[Item]], list[Item]]:
+    """Return batches of plain small files, and the files that are copied one by one."""
+    batches: list[list[Item]] = []
+    singles, room_bytes = [], 0
+    for item in items:
+        size_bytes = item.stat.st_size
+        plain = not (item.target or item.named or item.present or is_sparse(item.stat))
+        if verify or not plain or size_bytes > _BATCHED_BYTES:
+            singles.append(item)
+            continue
+        last = batches[-1] if batches else []
+        fits = size_bytes <= room_bytes and 0 < len(last) < _BATCH_FILES
+        if not fits or last[0].source.volume != item.source.volume:
+            batches.append([])
+            room_bytes = _BATCH_BYTES
+        batches[-1].append(item)
+        room_bytes -= size_bytes
+    return batches, singles
+
+
+def kept_mode(item: Item) -> int:
+    mode = stat.S_IMODE(item.stat.st_mode)
+    # The copy of a file has another owner, whom it would run as.
+    return mode if stat.S_ISDIR(item.stat.st_mode) else mode & ~(stat.S_ISUID | stat.S_ISGID)
+
+
+def split_off_links(items: list[Item]) -> tuple[list[Item], list[Item]]:
+    files, links, first_names = [], [], dict[object, str]()
+    for item in items:
+        shared = item.stat.st_nlink > 1 and not (item.target or item.named)
+        identity = (item.source.volume, item.stat.st_dev, item.stat.st_ino)
+        if shared and identity in first_names:
+            links.append(replace(item, first_name=first_names[identity]))
+            continue
+        files.append(item)
+        if shared:
+            first_names[identity] = item.destination.path
+    return files, links
+
+
+@contextmanager
+def naming_among(batch: list[Item], path_of: Callable[[Item], str]) -> Iterator[None]:
+    try:
+        yield
+    except Error as error:
+        with naming(next((item for item in batch if path_of(item) == error.path), batch[0])):
+            raise
+
+
+@contextmanager
+def naming(item: Item) -> Iterator[None]:
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        cause = error.strerror or error
+        raise Error(
+            f"cannot copy {item.source} to {item.destination}: {cause}", error.errno
+        ) from error
