@@ -5,6 +5,7 @@ import errno
 import io
 import operator
 import os
+import sys
 import threading
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, Self, TypeVar
@@ -181,7 +182,8 @@ class File(io.RawIOBase):
         try:
             super().close()
         finally:
-            if portal.is_current(self._portal) and not self._link.closed:
+            # As the process ends, its leases have been closed already, and all that they held.
+            if portal.is_current(self._portal) and not (self._link.closed or sys.is_finalizing()):
                 self._link.run(self._volume, paths.release, self._handle)
 
     def __del__(self) -> None:

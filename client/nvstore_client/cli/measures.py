@@ -119,11 +119,11 @@ class Bench:
 
     def write_small(self) -> Result:
         files, each = self._plan.files, self._plan.file_bytes
-        with self._connected() as (cluster, volume):
+        with self._connected() as (_, volume):
             started = time.perf_counter()
             for batch in self._file_batches(range(files)):
                 contents = {self._small(n): self._contents.at(n * each, each) for n in batch}
-                _write_batch(cluster, volume, contents)
+                volume.write_many(contents)
                 self._advance(len(batch) * each)
             return Result("small-write", files * each, files, time.perf_counter() - started)
 
@@ -210,10 +210,6 @@ def in_threads(
             pool.shutdown(wait=False, cancel_futures=True)
             cluster.close()
             raise
-
-
-def _write_batch(cluster: Cluster, volume: Volume, files: Mapping[str, memoryview]) -> None:
-    in_threads(cluster, lambda path: volume.write(path, files[path]), files)
 
 
 def _batches(numbers: Sequence[int], size: int) -> Iterator[Sequence[int]]:

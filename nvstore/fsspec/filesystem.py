@@ -1,21 +1,18 @@
-"""`nvstore://VOLUME[@SNAPSHOT]/path` for fsspec, and so for pandas, PyArrow and `datasets`."""
+"""The calls of an fsspec file system, on volumes."""
 
-import contextlib
 import errno
-import io
 import os
 import posixpath
 import shutil
 import stat
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 from glob import has_magic
 from typing import Any
 
 from fsspec import AbstractFileSystem
-from fsspec.compression import compr
 from fsspec.core import get_compression
 
 from nvstore.api.cluster import Cluster
@@ -35,8 +32,10 @@ from nvstore.base.errors import (
     NotPermitted,
 )
 from nvstore.base.text import quoted
-from nvstore.base.units import KIB, MIB, parse_duration, parse_size
+from nvstore.base.units import parse_duration, parse_size
 from nvstore.fs.settings import DEFAULT_BUFFER_BYTES, DEFAULT_CONNECT_TIMEOUT_S, Settings
+from nvstore.fsspec.files import Compressing, Reader
+from nvstore.fsspec.trees import COPY_BYTES, carry, remove_tree
 from nvstore.protocol.limits import DEFAULT_IO_TIMEOUT_S
 
 Info = dict[str, Any]
@@ -45,8 +44,6 @@ Bound = int | None
 _ABSENT = (NotFound, NotADirectory)
 _TYPES = {stat.S_IFREG: "file", stat.S_IFDIR: "directory", stat.S_IFLNK: "link"}
 _DRAFT_MODES = {"wb", "xb", "w+b", "x+b"}
-_COPY_BYTES = 32 * MIB
-_READ_BUFFER_BYTES = 64 * KIB
 _VOLUME_NAME_LIFE_S = 1.0
 """A name can pass to another volume. Asking at every call would double the small ones' cost."""
 
@@ -182,7 +179,7 @@ class NvstoreFileSystem(AbstractFileSystem, metaclass=_Instances):
         entries = [self._locate_entry(one) for one in self.expand_path(path, maxdepth=maxdepth)]
         for volume, inner in reversed(entries):
             if recursive and stat.S_ISDIR(volume.lstat(inner).st_mode):
-                _remove_tree(volume, inner, maxdepth)
+                remove_tree(volume, inner, maxdepth)
             else:
                 volume.remove(inner)
 
@@ -201,7 +198,7 @@ class NvstoreFileSystem(AbstractFileSystem, metaclass=_Instances):
             elif stat.S_ISDIR(moved.st_mode) and not recursive:
                 raise IsADirectory(f"pass recursive=True to move {quoted(source)} between volumes")
             else:
-                _carry(origin, old, volume, new)
+                carry(origin, old, volume, new)
 
     def cp_file(self, path1: str, path2: str, **_: Any) -> None:
         """Within a volume, the copy shares the original's extents, and no data moves."""
@@ -214,7 +211,7 @@ class NvstoreFileSystem(AbstractFileSystem, metaclass=_Instances):
             if origin.name == within:
                 draft.file.copy_ranges(source, [(0, 0, source.stat().st_size)])
             else:
-                shutil.copyfileobj(source, draft, _COPY_BYTES)
+                shutil.copyfileobj(source, draft, COPY_BYTES)
         return None
 
     def cat_file(self, path: str, start: Bound = None, end: Bound = None, **_: Any) -> bytes:
@@ -260,9 +257,9 @@ class NvstoreFileSystem(AbstractFileSystem, metaclass=_Instances):
             return self.cat_file(path)
         found: dict[str, bytes | Error] = {}
         for name, group in _by_volume(paths).items():
-            results: Sequence[bytes | Error]
+            results: Sequence[bytearray | Error]
             try:
-                results = _read_many(self._volume(name), list(group.values()))
+                results = self._volume(name).read_many(group.values(), errors="return")
             except Error as error:
                 results = [error] * len(group)
             for one, result in zip(group, results, strict=True):
@@ -270,7 +267,9 @@ class NvstoreFileSystem(AbstractFileSystem, metaclass=_Instances):
                     continue
                 if isinstance(result, Error) and on_error == "raise":
                     raise result
-                if not isinstance(result, Error) or on_error == "return":
+                if not isinstance(result, Error):
+                    found[one] = bytes(result)
+                elif on_error == "return":
                     found[one] = result
         return found
 
@@ -290,7 +289,7 @@ class NvstoreFileSystem(AbstractFileSystem, metaclass=_Instances):
             return
         values = {self._strip_protocol(one): data for one, data in path.items()}
         for name, group in _by_volume(values).items():
-            _write_many(self._volume(name), {inner: values[one] for one, inner in group.items()})
+            self._volume(name).write_many((inner, values[one]) for one, inner in group.items())
 
     def open(
         self,
@@ -395,109 +394,6 @@ class NvstoreFileSystem(AbstractFileSystem, metaclass=_Instances):
             if file.read_ranges(wanted) < sum(len(data) for _, data in wanted):
                 raise Corrupt(f"{quoted(path)} shrank while it was read")
         return [bytes(data) for _, data in wanted]
-
-
-class Reader(io.BufferedReader):
-    """The buffer is for lines and other tiny reads. The library reads ahead by itself."""
-
-    def __init__(self, fs: NvstoreFileSystem, path: str, file: File) -> None:
-        super().__init__(file, _READ_BUFFER_BYTES)
-        self.fs = fs
-        self.path = path
-        self._file = file
-
-    @property
-    def size(self) -> int:
-        return self._file.stat().st_size
-
-    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        return _reopen, (self.fs, self.path, self.tell())
-
-    def __del__(self) -> None:
-        """Leave it to the File, whose finalizer does not wait as `close` does."""
-
-
-class Compressing(io.BufferedIOBase):
-    """Most codecs leave the file beneath them open, and a draft that is never closed is lost."""
-
-    def __init__(self, file: Draft | File, codec: str) -> None:
-        self._file = file
-        self._stream = compr[codec](file, mode="w")
-
-    @property
-    def closed(self) -> bool:
-        return self._file.closed
-
-    def writable(self) -> bool:
-        return True
-
-    def tell(self) -> int:
-        return int(self._stream.tell())
-
-    def write(self, buffer: Any) -> int:
-        return int(self._stream.write(buffer))
-
-    def close(self) -> None:
-        if not self.closed:
-            with self._file:
-                self._stream.close()
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if error is not None:
-            self._file.discard()
-            with contextlib.suppress(ValueError):  # It would write its trailer when collected.
-                self._stream.close()
-        self.close()
-
-    def __del__(self) -> None:
-        """Only `close` may publish the file."""
-
-
-def _reopen(fs: NvstoreFileSystem, path: str, position: int) -> Reader:
-    file: Reader = fs.open(path)
-    file.seek(position)
-    return file
-
-
-def _read_many(volume: Volume, paths: list[str]) -> list[bytes | Error]:
-    """Return each file's bytes, or why it could not be read."""
-    try:
-        return [bytes(data) for data in volume.read_many(paths)]
-    except (*_ABSENT, IsADirectory, InvalidArgument, AccessDenied, Corrupt) as error:
-        if len(paths) == 1:
-            return [error]
-    half = len(paths) // 2
-    return _read_many(volume, paths[:half]) + _read_many(volume, paths[half:])
-
-
-def _write_many(volume: Volume, files: Mapping[str, Any]) -> None:
-    for path, data in files.items():
-        volume.write(path, data)
-
-
-def _remove_tree(volume: Volume, path: str, depth: int | None) -> None:
-    for entry in volume.scandir(path) if depth != 0 else ():
-        if stat.S_ISDIR(entry.stat.st_mode):
-            _remove_tree(volume, f"{path}/{entry.name}", None if depth is None else depth - 1)
-        else:
-            volume.remove(f"{path}/{entry.name}")
-    volume.rmdir(path)
-
-
-def _carry(origin: Volume, old: str, volume: Volume, new: str) -> None:
-    """Move between volumes. Each file is removed only once its copy is durable."""
-    mode = origin.lstat(old).st_mode
-    if stat.S_ISDIR(mode):
-        volume.makedirs(new)
-        for name in origin.listdir(old):
-            _carry(origin, f"{old}/{name}", volume, f"{new}/{name}")
-        return origin.rmdir(old)
-    if stat.S_ISLNK(mode):
-        volume.symlink(origin.readlink(old), new)
-    else:
-        with origin.open(old) as source, volume.replacing(new, mode=mode & 0o777) as copy:
-            shutil.copyfileobj(source, copy, _COPY_BYTES)
-    return origin.remove(old)
 
 
 def _split(path: str) -> tuple[str, str]:

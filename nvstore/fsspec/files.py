@@ -1,0 +1,76 @@
+"""The file objects that fsspec hands out, beside the library's own."""
+
+import contextlib
+import io
+from typing import Any
+
+from fsspec import AbstractFileSystem
+from fsspec.compression import compr
+
+from nvstore.api.draft import Draft
+from nvstore.api.file import File
+from nvstore.base.units import KIB
+
+_READ_BUFFER_BYTES = 64 * KIB
+
+
+class Reader(io.BufferedReader):
+    """The buffer is for lines and other tiny reads. The library reads ahead by itself."""
+
+    def __init__(self, fs: AbstractFileSystem, path: str, file: File) -> None:
+        super().__init__(file, _READ_BUFFER_BYTES)
+        self.fs = fs
+        self.path = path
+        self._file = file
+
+    @property
+    def size(self) -> int:
+        return self._file.stat().st_size
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return _reopen, (self.fs, self.path, self.tell())
+
+    def __del__(self) -> None:
+        """Leave it to the File, whose finalizer does not wait as `close` does."""
+
+
+class Compressing(io.BufferedIOBase):
+    """Most codecs leave the file beneath them open, and a draft that is never closed is lost."""
+
+    def __init__(self, file: Draft | File, codec: str) -> None:
+        self._file = file
+        self._stream = compr[codec](file, mode="w")
+
+    @property
+    def closed(self) -> bool:
+        return self._file.closed
+
+    def writable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return int(self._stream.tell())
+
+    def write(self, buffer: Any) -> int:
+        return int(self._stream.write(buffer))
+
+    def close(self) -> None:
+        if not self.closed:
+            with self._file:
+                self._stream.close()
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is not None:
+            self._file.discard()
+            with contextlib.suppress(ValueError):  # It would write its trailer when collected.
+                self._stream.close()
+        self.close()
+
+    def __del__(self) -> None:
+        """Only `close` may publish the file."""
+
+
+def _reopen(fs: AbstractFileSystem, path: str, position: int) -> Reader:
+    file: Reader = fs.open(path)
+    file.seek(position)
+    return file
