@@ -1,11 +1,11 @@
-"""One large file, written and read in order: through the library and through a mount."""
+"""One large file, written and then read: through the library and through a mount."""
 
 import os
 import time
 from pathlib import Path
 
 import nvstore
-from benchmarks.harness import Bench, Figures, Row, await_empty, seconds
+from benchmarks.harness import Bench, Figures, Row, await_empty, random_reads, seconds
 from benchmarks.moosefs import moosefs
 from nvstore.base.buffers import aligned
 from nvstore.base.units import GIB, MIB
@@ -47,6 +47,7 @@ def run(bench: Bench) -> list[Row]:
         Row("Mount write, 2 copies", "MiB/s", ours["write"], "fio, halved", disk["write"] / 2),
         Row("Mount read", "MiB/s", ours["read"], "MooseFS", theirs["read"]),
         Row("Mount read", "MiB/s", ours["read"], "fio", disk["read"]),
+        Row("Mount 4 KiB random reads", "a second", ours["random"], "MooseFS", theirs["random"]),
     ]
 
 
@@ -81,7 +82,7 @@ def _through_library(
         read_s = seconds(lambda: reader.read_into("/large", target))
     volume.remove("/large")
     await_empty(cluster)
-    return _checked(write_s, read_s, source, target)
+    return checked(write_s, read_s, source, target)
 
 
 def _through_mounts(first: Path, second: Path, source: memoryview, target: memoryview) -> Figures:
@@ -89,8 +90,9 @@ def _through_mounts(first: Path, second: Path, source: memoryview, target: memor
     name = f"large-{time.time_ns()}"
     write_s = seconds(lambda: write_file(first / name, source))
     read_s = seconds(lambda: read_file(second / name, target))
+    scattered = {"random": random_reads(first / name)}
     (first / name).unlink()
-    return _checked(write_s, read_s, source, target)
+    return checked(write_s, read_s, source, target) | scattered
 
 
 def _clear(target: memoryview) -> None:
@@ -99,6 +101,6 @@ def _clear(target: memoryview) -> None:
         target[start : start + _CALL_BYTES] = zeros
 
 
-def _checked(write_s: float, read_s: float, source: memoryview, target: memoryview) -> Figures:
+def checked(write_s: float, read_s: float, source: memoryview, target: memoryview) -> Figures:
     assert source.cast("Q") == target.cast("Q"), "the bytes read differ from those written"
     return {"write": len(source) / MIB / write_s, "read": len(source) / MIB / read_s}

@@ -64,14 +64,24 @@ class Bench:
         figures = {}
         with self.scratch() as directory:
             for direction in ("write", "read"):
-                drop_caches()
-                options = (
-                    f"--name=disk --filename=disk --size={size_bytes} --rw={direction} --bs=4m"
-                    " --direct=1 --ioengine=libaio --iodepth=8 --end_fsync=1 --output-format=json"
+                options = f"--size={size_bytes} --rw={direction} --bs=4m --iodepth=8 --end_fsync=1"
+                figures[direction] = (
+                    _fio(Path(directory, "disk"), options)[direction]["bw_bytes"] / MIB
                 )
-                report = subprocess.check_output(["fio", *options.split()], cwd=directory)
-                figures[direction] = json.loads(report)["jobs"][0][direction]["bw_bytes"] / MIB
         return figures
+
+
+def random_reads(file: Path) -> float:
+    """Return how many reads of 4 KiB fio gets in a second, with O_DIRECT at depth 32."""
+    options = "--readonly --rw=randread --bs=4k --iodepth=32 --runtime=5"
+    return _fio(file, options)["read"]["iops"]
+
+
+def _fio(file: Path, options: str) -> dict[str, Figures]:
+    drop_caches()
+    fixed = f"--name=job --filename={file.name} --direct=1 --ioengine=libaio --output-format=json"
+    report = subprocess.check_output(["fio", *fixed.split(), *options.split()], cwd=file.parent)
+    return json.loads(report)["jobs"][0]
 
 
 def drop_caches() -> None:

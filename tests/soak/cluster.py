@@ -17,12 +17,14 @@ VOLUMES = ("copied", "coded")
 DEVICE_BYTES = 256 << 20
 
 _NVSTORED = (sys.executable, "-P", "-m", "nvstore_daemon.main")
-_UPKEEP = 'repair_after = "2s"\nscrub_every = "1m"\n'
 _COMMAND_S = 180
 
 
 class Cluster:
     """Its processes are `meta`, `node1` and so on, and mounts such as `client1-coded`."""
+
+    upkeep = 'repair_after = "2s"\nscrub_every = "1m"\n'
+    device_bytes = DEVICE_BYTES
 
     def __init__(self, directory, nodes, code):
         self.directory, self._code = directory, code
@@ -37,7 +39,8 @@ class Cluster:
         with contextlib.ExitStack() as stack:
             self.network = stack.enter_context(Network(self.hosts))
             stack.callback(self._tear_down)
-            self._set_up()
+            self._start_daemons()
+            self.prepare()
             self._stack = stack.pop_all()
         return self
 
@@ -66,7 +69,7 @@ class Cluster:
 
     def format(self, node):
         self.image(node).unlink(missing_ok=True)
-        return self.ask("device", "format", self.image(node), "--size", DEVICE_BYTES)["id"]
+        return self.ask("device", "format", self.image(node), "--size", self.device_bytes)["id"]
 
     def start(self, *daemons):
         for name in daemons:
@@ -104,10 +107,15 @@ class Cluster:
         logs = self.directory.glob("*.log")
         return ended | {log.stem for log in logs if b"Traceback" in log.read_bytes()}
 
-    def _set_up(self):
+    def prepare(self):
+        self.run("volume", "create", "copied", "--copies", 2)
+        self.run("volume", "create", "coded", "--ec", self._code)
+        self.mount(*self.mounts)
+
+    def _start_daemons(self):
         self.run("cluster", "init", "--meta", self.network.addresses["meta"])
         with (self.directory / "meta.toml").open("a") as config:
-            config.write(_UPKEEP)
+            config.write(self.upkeep)
         self.start("meta")
         with ThreadPoolExecutor() as threads:
             self.device_ids = dict(
@@ -118,9 +126,6 @@ class Cluster:
             (self.directory / f"{node}.toml").write_text(config)
         self.start(*self.nodes)
         eventually(lambda: self.ask("status", check=False).get("devices_up") == len(self.nodes), 60)
-        self.run("volume", "create", "copied", "--copies", 2)
-        self.run("volume", "create", "coded", "--ec", self._code)
-        self.mount(*self.mounts)
 
     def _tear_down(self):
         self.kill(*self.processes)

@@ -42,6 +42,12 @@ class Network:
             for near, far in pairs:
                 self._ip(near, f"neigh flush to {self.addresses[far]} nud permanent")
 
+    def shape(self, host, rate):
+        """Limit its link in both directions, each of which is shaped where it is sent."""
+        for sender, link in ((host, "eth0"), (SWITCH, host)):
+            rule = f"tc qdisc add dev {link} root tbf rate {rate} burst 256kb latency 50ms"
+            subprocess.run(self.on(sender, *rule.split()), check=True)
+
     def _wire(self, host):
         if host == SWITCH:
             self._ip(SWITCH, "link add eth0 address 02:00:00:00:00:01 type bridge")
