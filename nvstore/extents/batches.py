@@ -64,19 +64,14 @@ class Batch:
 
 
 def locate(devices: Devices, extent: Extent, offset: int, length: int) -> Wanted | None:
-    """Find one good copy that has all of a range.
-
-    Each client prefers devices in one order, so that its batches find neighbouring blocks.
-    """
+    """Find one good copy that has all of a range."""
     shard = 0
     if extent.parity_shards:
         (shard, offset, _), *more = by_shard(extent, offset, length)
         if more:
             return None
-    usable = [copy for copy in extent.copies if copy.shard == shard and devices.is_quick(copy)]
-    if len(usable) > 1:
-        usable.sort(key=lambda copy: (devices.cost(copy), devices.preference(copy.device)))
-    return Wanted(extent, usable[0], offset, length) if usable else None
+    copy = devices.best_for_batch(extent, shard)
+    return Wanted(extent, copy, offset, length) if copy else None
 
 
 async def fetch_batch(devices: Devices, wanted: Sequence[Wanted]) -> list[Found]:

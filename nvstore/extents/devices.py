@@ -65,6 +65,8 @@ class Devices:
         self.batch_buffers = BufferPool(_BATCH_BYTES // 2)
         self.batches_in_flight = Budget(_BATCH_BYTES)
         self._distances: dict[DeviceId, int] = {}
+        self._ranks: dict[DeviceId, tuple[int, int]] = {}
+        """Kept until a device gets worse, none will do, or the map is fetched again."""
         self._slow_until: dict[DeviceId, float] = {}
         self._endpoint = endpoint
         self._meta = meta
@@ -84,6 +86,7 @@ class Devices:
                 self.map = await self._meta.call(GetDeviceMap())
                 self.by_id = {device.id: device for device in self.map.devices}
                 self._distances = self._measure_distances()
+                self._ranks.clear()
                 self._fetched_at = trio.current_time()
 
     async def prepare(self, size_bytes: int = 0, operations: int = 0) -> None:
@@ -110,6 +113,7 @@ class Devices:
 
     def note_slow(self, device_id: DeviceId) -> None:
         self._slow_until[device_id] = trio.current_time() + _SLOW_S
+        self._ranks.clear()
 
     def in_order(self, extent: Extent, shard: int | None = None) -> list[Copy]:
         """Return the copies of a shard, or all, with the best to read first."""
@@ -129,6 +133,18 @@ class Devices:
             return UNTRUSTED
         slow = device_id in self._slow_until and self._slow_until[device_id] > trio.current_time()
         return _SLOW if slow else self._distances[device_id]
+
+    def best_for_batch(self, extent: Extent, shard: int) -> Copy | None:
+        """Each client prefers devices in one order, so its batches find neighbouring blocks."""
+        best, best_rank = None, (_SLOW, 0)
+        for copy in extent.copies:
+            if (rank := self._ranks.get(device := copy.device)) is None:
+                rank = self._ranks[device] = (self.device_cost(device), self.preference(device))
+            if rank < best_rank and copy.shard == shard and copy.key not in self._reported:
+                best, best_rank = copy, rank
+        if best is None:
+            self._ranks.clear()
+        return best
 
     def preference(self, device_id: DeviceId) -> int:
         """Orders devices that cost the same, differently for each client."""
@@ -186,6 +202,7 @@ class Devices:
         if earlier and wasted_s > _FIRST_SUSPICION_S:
             length_s = min(max(length_s, 2 * earlier.length_s), _LONGEST_SUSPICION_S)
         self._suspects[device_id] = _Suspicion(trio.current_time() + length_s, length_s)
+        self._ranks.clear()
 
     def _channel(self, device: Device) -> Channel:
         if device.addresses not in self._channels:

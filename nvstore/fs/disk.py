@@ -6,21 +6,14 @@ did not write. Callers keep within `size_bytes`.
 """
 
 import contextlib
-import logging
-from collections import deque
 
 from nvstore.base.buffers import Bytes
 from nvstore.base.errors import Busy, Error, ReadOnly
 from nvstore.fs.file import Handle
 from nvstore.fs.filesystem import FileSystem
-from nvstore.fs.small_reads import SMALL_BYTES, Deliver, SmallReads
+from nvstore.fs.small_reads import Deliver, Start
 from nvstore.protocol.blocks import DISK_INODE, Attach, Detach, Discard, GetAllocation, Span
-from nvstore.protocol.files import Attr
-from nvstore.protocol.limits import WINDOW_BYTES
 
-log = logging.getLogger(__name__)
-
-_REMEMBERED_READS = 8
 _MAP_CAPACITY = 1 << 18
 """More than a file gets, since the process serves nothing else."""
 
@@ -52,8 +45,6 @@ class Disk:
         self._file = handle.file
         self._file.reader.map_capacity = _MAP_CAPACITY
         self._lease = lease
-        self._small = SmallReads(filesystem.devices, filesystem.nursery, self._start_careful_read)
-        self._recent_ends: deque[int] = deque(maxlen=_REMEMBERED_READS)
 
     @property
     def loss(self) -> Error | None:
@@ -78,23 +69,16 @@ class Disk:
             with contextlib.suppress(Error):  # Then it ends with the lease.
                 await self._metadata.call(Detach(), only_under=self._lease)
 
-    def start_read(self, offset: int, length: int, deliver: Deliver) -> bool:
+    def start_read(self, offset: int, length: int, deliver: Deliver, tag: object) -> bool:
         """Have `deliver` called once. Return whether that has happened already."""
-        file, end = self._file, offset + length
-        attr = self._metadata.known_attr(DISK_INODE)
-        if attr is None or self._handle.loss or file.writer.touches(offset, end):
-            self._start_careful_read(offset, length, deliver)
-        elif file.readahead.follows(offset):
-            if (data := file.readahead.read_fetched(attr, offset, end)) is not None:
-                deliver(data)
-                return True
-            self._start_careful_read(offset, length, deliver)
-        elif length > SMALL_BYTES or offset in self._recent_ends:
-            self._start_careful_read(offset, length, deliver)
-        else:
-            self._recent_ends.append(end)
-            return self._start_small_read(attr, offset, length, deliver)
-        return False
+        if loss := self._handle.loss:
+            deliver(tag, loss.again())
+            return True
+        reads = self._filesystem.small_reads
+        started = reads.start(self._handle, offset, length, deliver, tag)
+        if started is Start.DECLINED:
+            reads.start_carefully(self._handle, offset, length, deliver, tag)
+        return started is Start.DELIVERED
 
     async def read_into(self, offset: int, into: memoryview) -> None:
         await self._handle.read_into(offset, into)
@@ -142,34 +126,3 @@ class Disk:
     def _require_writable(self) -> None:
         if not self.writable:
             raise ReadOnly("the volume is attached read-only")
-
-    def _start_small_read(self, attr: Attr, offset: int, length: int, deliver: Deliver) -> bool:
-        located = self._file.reader.find(attr, offset, offset + length)
-        if located == []:
-            deliver(bytes(length))
-            return True
-        if located and located[0][0].length == length:
-            piece, extent = located[0]
-            self._small.add(extent, piece.extent_offset, (offset, length, deliver))
-        else:
-            self._start_careful_read(offset, length, deliver)
-        return False
-
-    def _start_careful_read(self, offset: int, length: int, deliver: Deliver) -> None:
-        self._filesystem.nursery.start_soon(self._read_carefully, offset, length, deliver)
-
-    async def _read_carefully(self, offset: int, length: int, deliver: Deliver) -> None:
-        data: Bytes | Error
-        try:
-            self._handle.check()
-            if length <= WINDOW_BYTES:
-                data = await self._handle.read(offset, length)
-            else:
-                data = memoryview(bytearray(length))
-                await self._handle.read_into(offset, data)
-        except Error as error:
-            data = error
-        except Exception as error:  # One request's failure must not take the device away.
-            log.exception("a read failed")
-            data = Error(f"internal error: {error!r}")
-        deliver(data)

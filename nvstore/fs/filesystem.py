@@ -16,6 +16,7 @@ from nvstore.fs.metadata import Metadata
 from nvstore.fs.readahead import ReadBuffers
 from nvstore.fs.rounds import Rounds
 from nvstore.fs.settings import Settings
+from nvstore.fs.small_reads import SmallReads
 from nvstore.fs.writer import WriteBuffers
 from nvstore.protocol.files import Attr, CheckWritable, Create, Facts, GetAttr, Rename
 from nvstore.protocol.limits import check_label
@@ -74,6 +75,7 @@ class FileSystem:
         self.metadata = Metadata(lease, bool(settings.mount), frozen)
         self.devices = Devices(endpoint, lease, nursery)
         self.files: dict[int, OpenFile] = {}
+        self.small_reads = SmallReads(self.metadata, self.devices, nursery)
         self.locks = Locks(lease)
         self.rounds = Rounds(self.metadata, lease, self.files, endpoint.system, nursery)
         half_bytes = settings.buffer_bytes // 2

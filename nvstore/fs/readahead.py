@@ -80,6 +80,7 @@ class Readahead:
         self._buffers = buffers
         self._streams: list[_Stream] = []
         self._version = 0
+        self._scattered_ends: deque[int] = deque(maxlen=_STREAMS)
 
     async def read(self, attr: Attr, offset: int, size: int) -> Bytes:
         """Return up to a window's worth. The bytes are valid until the caller's next checkpoint."""
@@ -113,13 +114,18 @@ class Readahead:
         finally:
             self._buffers.pool.give(buffer)
 
-    def follows(self, offset: int) -> bool:
-        return any(stream.continues_at(offset) for stream in self._streams)
+    def is_scattered(self, attr: Attr, offset: int, end: int) -> bool:
+        """Note a read that will not come here, unless it goes on from an earlier one."""
+        if not offset or attr.size <= SMALL_BYTES or offset in self._scattered_ends:
+            return False
+        if self._streams and self._stream_at(offset):
+            return False
+        self._scattered_ends.append(end)
+        return True
 
     def read_fetched(self, attr: Attr, offset: int, end: int) -> Bytes | None:
         """Like `read`, if the bytes are here already and in one piece."""
-        if attr.data_version == self._version and self.follows(offset):
-            stream = next(one for one in self._streams if one.continues_at(offset))
+        if attr.data_version == self._version and (stream := self._stream_at(offset)):
             for segment in stream.segments:
                 if segment.good and segment.start <= offset and end <= segment.end:
                     self._advance(attr, offset, end)
@@ -130,9 +136,12 @@ class Readahead:
         for stream in [stream for stream in self._streams if stream.used_at < used_before]:
             self._drop(stream)
 
+    def _stream_at(self, offset: int) -> _Stream | None:
+        return next((one for one in self._streams if one.continues_at(offset)), None)
+
     def _advance(self, attr: Attr, offset: int, end: int) -> list[_Segment]:
         """Move the stream that this read belongs to, and return its segments for the read."""
-        stream = next((one for one in self._streams if one.continues_at(offset)), None)
+        stream = self._stream_at(offset)
         sequential = stream is not None or offset == 0
         if stream is None:
             if len(self._streams) >= _STREAMS:

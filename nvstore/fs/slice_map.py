@@ -73,6 +73,13 @@ class SliceMap:
             found += [piece.within(start, end) for piece in window[low:high]]
         return found
 
+    def covering(self, start: int, end: int) -> Slice | None:
+        window = self._windows.get(start - start % WINDOW_BYTES, ())
+        if not (after := bisect.bisect_right(window, start, key=_start_of)):
+            return None
+        piece = window[after - 1]
+        return piece if end <= piece.offset + piece.length else None
+
     def _make_room(self) -> None:
         """The weight is a bound until it is counted here, which also drops unused extents."""
         if self._weight <= self._capacity:

@@ -29,9 +29,10 @@ def start_read(disk, offset, length):
     disk.start_read(
         offset,
         length,
-        lambda data: (
+        lambda _, data: (
             promise.reject(data) if isinstance(data, Error) else promise.resolve(bytes(data))
         ),
+        None,
     )
     return promise
 

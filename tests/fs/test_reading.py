@@ -51,6 +51,19 @@ async def test_several_streams_in_one_file_are_each_read_ahead(sim):
 
 
 @simulated
+async def test_mapped_regions_are_read_ahead_though_their_faults_come_out_of_order(sim):
+    client, data = await sim.client(mount=True), sim.random.randbytes(32 * MIB)
+    await client.write("a", data)
+    handle, gets = await client.open("a"), sim.network.record(Get)
+    size = 128 * KIB
+    for step in range(0, 8 * MIB, 2 * size):
+        for region in (MIB, 12 * MIB, 23 * MIB):
+            for start in (region + step + size, region + step)[:: 1 if step else -1]:
+                assert await handle.read(start, size) == data[start : start + size]
+    assert len(gets) < 48  # Of 192 reads.
+
+
+@simulated
 async def test_random_reads_fetch_nothing_ahead(sim):
     client, data = await sim.client(mount=True), sim.random.randbytes(16 * MIB)
     await client.write("a", data)

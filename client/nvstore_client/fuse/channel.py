@@ -48,7 +48,7 @@ class Shortcuts(Protocol):
 
 
 class Channel:
-    def __init__(self, nursery: trio.Nursery, remote_locks: bool) -> None:
+    def __init__(self, nursery: trio.Nursery, wanted: Capability) -> None:
         self.handlers: dict[int, Handler] = {}
         self.takers: dict[int, Taker] = {}
         self.awaited = False
@@ -59,7 +59,7 @@ class Channel:
         self.ready = trio.Event()
         self.maps_direct_files = False
         self._nursery = nursery
-        self._remote_locks = remote_locks
+        self._wanted = wanted | Capability.PARALLEL_DIROPS | Capability.DIRECT_IO_ALLOW_MMAP
         self._buffer = aligned(_BUFFER_BYTES)
         self._descriptor = -1
         self._linger_s = 0.0
@@ -155,9 +155,6 @@ class Channel:
             os.close(capturing)
         with open(captured, "rb") as pipe:
             answer = pipe.read()
-        wanted = Capability.PARALLEL_DIROPS | Capability.DIRECT_IO_ALLOW_MMAP
-        if self._remote_locks:
-            wanted |= Capability.POSIX_LOCKS | Capability.FLOCK_LOCKS
         # Without these two the kernel itself truncates at open and drops set-id bits.
         unwanted = Capability.ATOMIC_O_TRUNC | Capability.HANDLE_KILLPRIV
         self._descriptor = descriptor
@@ -166,7 +163,7 @@ class Channel:
         body = answer[kernel.OUT_HEADER.size :]
         self.reply(
             unique,
-            kernel.amend_init(body, int(wanted) & offered, unwanted, _BACKGROUND_REQUESTS),
+            kernel.amend_init(body, int(self._wanted) & offered, unwanted, _BACKGROUND_REQUESTS),
         )
         os.set_blocking(descriptor, False)
         self._linger_s = LINGER_S

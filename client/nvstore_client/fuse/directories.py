@@ -118,6 +118,8 @@ class Listing:
         return bisect.bisect_right(self._names, name)
 
     async def _fetch(self, after: bytes) -> None:
+        if not after and self._mount.filesystem.frozen:
+            self._history = _Offsets()  # The kernel keeps one listing, so all handles count alike.
         request = List(self.directory.inode, after, PAGE_ENTRIES)
         try:
             page = await self._mount.filesystem.metadata.call(request)

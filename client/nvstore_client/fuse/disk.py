@@ -6,7 +6,6 @@ import logging
 import os
 import subprocess
 import sys
-from functools import partial
 from pathlib import Path
 
 import trio
@@ -47,7 +46,7 @@ class DiskRequests:
         _, offset, size = kernel.READ_IN.unpack_from(body)
         if not 0 < size <= self._disk.size_bytes - offset:
             return False
-        if not self._disk.start_read(offset, size, partial(self._deliver, unique)):
+        if not self._disk.start_read(offset, size, self._deliver, unique):
             self._channel.awaited = True
         return True
 

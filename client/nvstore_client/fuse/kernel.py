@@ -14,6 +14,7 @@ class Opcode(enum.IntEnum):
     SETXATTR = 21
     GETXATTR = 22
     INIT = 26
+    OPENDIR = 27
     GETLK = 31
     SETLK = 32
     SETLKW = 33
@@ -32,6 +33,7 @@ class Capability(enum.IntFlag):
     FLOCK_LOCKS = 1 << 10
     PARALLEL_DIROPS = 1 << 18
     HANDLE_KILLPRIV = 1 << 19
+    CACHE_SYMLINKS = 1 << 23
     INIT_EXT = 1 << 30
     DIRECT_IO_ALLOW_MMAP = 1 << 36
 
@@ -40,7 +42,7 @@ WRITE_FROM_CACHE = 1 << 0
 WRITE_KILL_SUIDGID = 1 << 2
 LOCK_IS_FLOCK = 1 << 0
 KEEP_SIZE, PUNCH_HOLE, ZERO_RANGE = 0x01, 0x02, 0x10
-OPEN_DIRECT_IO = 1 << 0
+OPEN_DIRECT_IO, OPEN_KEEP_CACHE, OPEN_CACHE_DIR = 1 << 0, 1 << 1, 1 << 3
 SET_ATIME_NOW = 1 << 7
 SET_MTIME_NOW = 1 << 8
 

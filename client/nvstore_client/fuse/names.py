@@ -47,6 +47,7 @@ class NameOperations(pyfuse3.Operations):
         self._entry = mount.nodes.entry
         self._listings: dict[int, Listing] = {}
         self._lingering: set[int] = set()
+        mount.channel.handlers[kernel.Opcode.OPENDIR] = self._opendir
         mount.channel.handlers[kernel.Opcode.READDIRPLUS] = self._readdir
 
     @translate_errors
@@ -60,7 +61,7 @@ class NameOperations(pyfuse3.Operations):
         except Stale:
             attr = None
         if attr is None:
-            raise NotFound("no such name")
+            return self._mount.nodes.absent()
         return self._mount.nodes.found(await self._filesystem.with_own_writes(attr))
 
     @translate_errors
@@ -158,13 +159,13 @@ class NameOperations(pyfuse3.Operations):
             if attr.is_directory and attr.inode in moved:
                 self._mount.nodes.moves.note_place(attr.inode, attr.parent)
 
-    @translate_errors
-    async def opendir(self, inode: int, ctx: Context) -> int:
-        directory = await self._metadata.attr(self._inode(inode))
+    async def _opendir(self, header: kernel.Header, body: bytes) -> bytes:
+        directory = await self._metadata.attr(self._inode(header.node))
         self._filesystem.lease.holds.add(directory)
         number = next(self._mount.numbers)
         self._listings[number] = Listing(self._mount, directory)
-        return number
+        cached = kernel.OPEN_CACHE_DIR | kernel.OPEN_KEEP_CACHE
+        return kernel.OPEN_OUT.pack(number, cached if self._filesystem.frozen else 0)
 
     async def _readdir(self, header: kernel.Header, body: bytes) -> bytes:
         number, offset, size_bytes = kernel.READ_IN.unpack_from(body)

@@ -33,6 +33,7 @@ class Nodes:
         self.moves = Moves()
         self._root = root
         self._life_s = _FOREVER_S if frozen else 0
+        self.absent_out = kernel.ENTRY_OUT.pack(0, self._life_s, 0) + bytes(kernel.ATTR.size)
 
     def inode(self, node: int) -> int:
         if node & CONTROL_BIT:
@@ -67,6 +68,12 @@ class Nodes:
         """The answer to a lookup. pyfuse3 takes the node from st_ino, which `stat` asks again."""
         entry = self.entry(attr)
         entry.st_ino = self._found_node(attr)
+        return entry
+
+    def absent(self) -> pyfuse3.EntryAttributes:
+        """Node 0 says that a name does not exist, and for how long the kernel may believe it."""
+        entry = pyfuse3.EntryAttributes()
+        entry.st_ino, entry.entry_timeout = 0, self._life_s
         return entry
 
     def entry_out(self, attr: Attr) -> bytes:

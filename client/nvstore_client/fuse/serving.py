@@ -26,11 +26,13 @@ from nvstore_client.fuse.channel import Channel
 from nvstore_client.fuse.control import Controls
 from nvstore_client.fuse.disk import DiskRequests
 from nvstore_client.fuse.extras import ExtraRequests
+from nvstore_client.fuse.kernel import Capability
 from nvstore_client.fuse.library import pyfuse3
 from nvstore_client.fuse.locks import LockRequests
 from nvstore_client.fuse.nodes import Nodes
 from nvstore_client.fuse.operations import Operations
 from nvstore_client.fuse.options import MountOptions, fuse_text
+from nvstore_client.fuse.reads import QuickReads
 from nvstore_client.fuse.reports import FAILED, READY
 from nvstore_client.fuse.shortcuts import Shortcuts
 from nvstore_client.fuse.state import Mount
@@ -117,11 +119,15 @@ async def _assemble(
     if not filesystem.frozen:
         await filesystem.lease.call(EndDeadMount())
     block = filesystem.lease.granted.block or options.block or options.force
-    channel = Channel(filesystem.nursery, remote_locks=not (options.local_locks or block))
+    wanted = Capability.CACHE_SYMLINKS if filesystem.frozen else Capability(0)
+    if not (options.local_locks or block):
+        wanted |= Capability.POSIX_LOCKS | Capability.FLOCK_LOCKS
+    channel = Channel(filesystem.nursery, wanted)
     mount = Mount(filesystem, channel, Nodes(root.inode, filesystem.frozen))
     controls = Controls(mount)
     ExtraRequests(mount, controls)
     Shortcuts(mount)
+    QuickReads(mount)
     if block:
         process.become_io_flusher()
         writable = not (filesystem.frozen or "ro" in options.kernel_flags)

@@ -62,7 +62,7 @@ class Shortcuts:
         name = terminated_name[:-1]
         inode = self._metadata.known_child(self._nodes.inode(parent), name)
         if inode == 0 and name != CONTROL_NAME and len(name) <= MAX_NAME_BYTES:
-            return errno.ENOENT
+            return self._nodes.absent_out
         attr = self._settled(inode) if inode else None
         if attr is None:
             return None

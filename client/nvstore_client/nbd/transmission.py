@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Awaitable, Callable
-from functools import partial
 
 import trio
 
@@ -96,7 +95,7 @@ class Transmission:
                 await self._skip(length if command == WRITE else 0)
                 outbox.add(cost, wire.failure(cookie, refusal, self._structured))
             elif command == READ:
-                disk.start_read(offset, length, partial(self._deliver, cookie, offset, cost))
+                disk.start_read(offset, length, self._deliver, (cookie, offset, cost))
             elif command == WRITE:
                 await self._write(flags, cookie, offset, await self._payload(length))
             else:
@@ -121,7 +120,8 @@ class Transmission:
             return InvalidArgument(f"a request moves {format_size(wire.MAX_PAYLOAD_BYTES)} at most")
         return None
 
-    def _deliver(self, cookie: int, offset: int, cost: int, data: Bytes | Error) -> None:
+    def _deliver(self, asked: tuple[int, int, int], data: Bytes | Error) -> None:
+        cookie, offset, cost = asked
         if isinstance(data, Error):
             self._outbox.add(cost, self._failure(cookie, data))
         elif self._structured:

@@ -2,10 +2,11 @@
 
 import errno
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.rig import eventually
+from tests.rig import eventually, stopped
 
 
 def test_a_mounted_snapshot_is_read_only_and_stays_as_it_was(cluster, volume, mount_volume):
@@ -19,6 +20,28 @@ def test_a_mounted_snapshot_is_read_only_and_stays_as_it_was(cluster, volume, mo
         with pytest.raises(OSError) as refused:
             change()
         assert refused.value.errno == errno.EROFS
+
+
+def test_the_kernel_answers_alone_what_it_has_seen_of_a_snapshot(cluster, volume, mount_volume):
+    names = [f"{number:04}" for number in range(1500)]
+    volume.write_many({f"/set/{name}": name.encode() for name in names})
+    volume.symlink("set/0007", "/link")
+    cluster.admin.create_snapshot(volume.name, "base")
+    frozen = mount_volume(name=f"{volume.name}@base")
+
+    def look():
+        facts = os.listdir(directory), os.readlink(frozen / "link"), (frozen / "link").stat()
+        return *facts, (frozen / "absent").exists(), os.pread(file, 9, 0)
+
+    directory, file = (os.open(frozen / name, os.O_RDONLY) for name in ("set", "link"))
+    try:
+        seen = look()
+        with ThreadPoolExecutor(1) as pool, stopped(cluster.mount_pid(frozen)):
+            assert pool.submit(look).result(timeout=10) == seen
+    finally:
+        os.close(directory)
+        os.close(file)
+    assert (seen[0], seen[1], *seen[3:]) == (names, "set/0007", False, b"0007")
 
 
 def test_a_restore_reaches_a_live_mount_and_its_open_files(cluster, volume, mount_volume):
