@@ -52,7 +52,7 @@ async def _check(endpoint: Endpoint) -> list[Finding]:
 
 async def _check_nodes(endpoint: Endpoint, meta: Channel) -> list[Finding]:
     known = await persist(lambda: meta.call(GetDeviceMap()), _PATIENCE_S, "the metadata server")
-    nodes = {d.node: d.addresses for d in known.devices if d.mode != DeviceMode.REMOVED}
+    daemons = {(d.node, d.addresses) for d in known.devices if d.mode != DeviceMode.REMOVED}
     findings = []
 
     async def check(name: str, addresses: Sequence[str]) -> None:
@@ -60,9 +60,9 @@ async def _check_nodes(endpoint: Endpoint, meta: Channel) -> list[Finding]:
         findings.append(await _reach(endpoint, f"node {name}", parsed))
 
     async with trio.open_nursery() as nursery:
-        for node in nodes.items():
-            nursery.start_soon(check, *node)
-    if not nodes:
+        for daemon in daemons:
+            nursery.start_soon(check, *daemon)
+    if not daemons:
         return [Finding("nodes", Verdict.WARN, "there are none yet; see `nvstore node add`")]
     return sorted(findings, key=lambda finding: finding.check)
 

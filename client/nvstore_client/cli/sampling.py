@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -41,6 +42,9 @@ class Rates:
     write_bytes_per_s: float
     read_bytes_per_s: float
 
+    def __add__(self, other: "Rates") -> "Rates":
+        return Rates(*map(operator.add, dataclasses.astuple(self), dataclasses.astuple(other)))
+
 
 @dataclass(frozen=True, slots=True)
 class Sample:
@@ -60,7 +64,7 @@ class Sampler:
         self._endpoint = endpoint
         self._nursery = nursery
         self._meta = Channel(endpoint, endpoint.cluster.meta, nursery)
-        self._nodes: dict[tuple[str, ...], Channel] = {}
+        self._daemons: dict[tuple[str, ...], Channel] = {}
         self._earlier: dict[Channel, tuple[float, Traffic]] = {}
 
     async def take(self) -> Sample:
@@ -83,18 +87,21 @@ class Sampler:
             )
 
         sample = await persist(ask, _META_PATIENCE_S, server, remedy)
+        daemons = {(node.name, node.addresses) for node in sample.nodes if node.state == "up"}
+        daemons |= {(device.node, device.addresses) for device in sample.devices if device.is_up}
         async with trio.open_nursery() as nursery:
-            for node in sample.nodes:
-                if node.state == "up":
-                    nursery.start_soon(self._measure_node, node, sample.node_rates)
+            for daemon in daemons:
+                nursery.start_soon(self._measure_daemon, *daemon, sample.node_rates)
         return dataclasses.replace(sample, meta_rates=await self._measure(self._meta))
 
-    async def _measure_node(self, node: Node, rates: dict[str, Rates]) -> None:
-        if node.addresses not in self._nodes:
-            addresses = [Address.parse(text, STORAGE_PORT) for text in node.addresses]
-            self._nodes[node.addresses] = Channel(self._endpoint, addresses, self._nursery)
-        if found := await self._measure(self._nodes[node.addresses]):
-            rates[node.name] = found
+    async def _measure_daemon(
+        self, node: str, addresses: tuple[str, ...], rates: dict[str, Rates]
+    ) -> None:
+        if addresses not in self._daemons:
+            parsed = [Address.parse(text, STORAGE_PORT) for text in addresses]
+            self._daemons[addresses] = Channel(self._endpoint, parsed, self._nursery)
+        if found := await self._measure(self._daemons[addresses]):
+            rates[node] = rates[node] + found if node in rates else found
 
     async def _measure(self, channel: Channel) -> Rates | None:
         """Return nothing the first time, after a restart, and for a daemon that does not say."""

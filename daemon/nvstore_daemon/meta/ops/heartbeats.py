@@ -70,8 +70,12 @@ def mark_down(tx: Transaction, nodes: list[str], devices: list[DeviceId]) -> Non
 
 
 def _register_node(tx: Transaction, request: Heartbeat, addresses: str, removed: bool) -> None:
+    """Several daemons may be one node. Its row follows one of them for as long as that is up."""
     name = check_label("node", request.node)
     known = one(tx.db, "SELECT rack, addresses, state, version FROM nodes WHERE name = ?", name)
+    sibling = "SELECT 1 FROM devices WHERE node = ? AND addresses = ? AND state = 'up' LIMIT 1"
+    if known and known[1] != addresses and one(tx.db, sibling, name, known[1]):
+        return
     rack = check_label("rack", request.rack) if request.rack else known[0] if known else ""
     row = (rack, addresses, "up", printable(request.version[:64]))
     if known is None and not removed:

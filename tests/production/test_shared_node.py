@@ -1,0 +1,49 @@
+"""Several daemons under one node name, which is how a large host uses its cores."""
+
+import json
+import os
+import subprocess
+import time
+
+import pytest
+
+from nvstore_client.cli import cluster_checks, nvstored
+from tests.command_line import CommandLine
+from tests.rig import eventually
+
+
+@pytest.fixture
+def shared(own_cluster):
+    """A cluster in which `node1` is two daemons, and the process of the second."""
+    cluster = own_cluster(nodes=3)
+    cluster.kill("node3")
+    config = cluster.directory / "node3.toml"
+    config.write_text(config.read_text().replace('"node3"', '"node1"'))
+    with subprocess.Popen(nvstored.command("storage", "--config", config)) as second:
+        try:
+            eventually(lambda: sum(d.node == "node1" for d in cluster.admin.devices()) == 2)
+            yield cluster, second
+        finally:
+            second.kill()
+
+
+def test_daemons_that_share_a_node_are_watched_together_and_lost_together(shared, monkeypatch):
+    cluster, second = shared
+    cli, volume = CommandLine(cluster.path), cluster.new_volume(copies=2)
+    files = {f"/{number}": os.urandom(1 << 18) for number in range(20)}
+    watching, shown = cli.start("top", "--json", "--interval", "1.2"), set()
+    while watching.poll() is None:
+        for path, data in files.items():
+            volume.write(path, data)
+            shown.add(cluster.admin.nodes()[0].addresses)
+            time.sleep(0.01)
+    rates = {node["name"]: node["rates"] for node in json.loads(watching.communicate()[0])["nodes"]}
+    written = [rates[name]["write_bytes_per_s"] for name in ("node1", "node2")]
+    assert written[0] == pytest.approx(written[1], rel=0.3)
+    assert len(shown) == 1
+    monkeypatch.setenv("NVSTORE_CLUSTER", str(cluster.path))
+    assert [finding.check for finding in cluster_checks.run()].count("node node1") == 2
+
+    second.kill()
+    cluster.kill("node1")
+    assert volume.read_many(files) == list(files.values())
