@@ -102,6 +102,10 @@ class BufferPool:
         self._idle_bytes += len(whole)
         self.budget.give(len(whole))
 
+    def write_off(self, buffer: memoryview) -> None:
+        """Like `give`, for a buffer that the kernel may still read, and so is never reused."""
+        self.budget.give(len(memoryview(buffer.obj)))
+
     def _lend(self, size_bytes: int) -> memoryview:
         capacity = _size_class(size_bytes)
         if idle := self._idle.get(capacity):

@@ -22,6 +22,9 @@ class Kind(enum.IntEnum):
     FAILURE = 3
     WORKING = 4
     """Sent by a server that owes a reply and has been silent, to show that it is alive."""
+    LENT_REPLY = 5
+    """A reply whose payload the server keeps unchanged until it gets a receipt."""
+    RECEIPT = 6
 
 
 class Origin(NamedTuple):
@@ -64,7 +67,7 @@ def unpack_header(raw: bytes | memoryview) -> Header:
     if len(raw) != HEADER_BYTES or crc32c(raw[:-4]) != int.from_bytes(raw[-4:], "little"):
         raise ProtocolError("a frame header does not match its checksum")
     kind, flags, code, body_bytes, payload_bytes, checksum, call, *origin = _FIELDS.unpack_from(raw)
-    if flags or not Kind.REQUEST <= kind <= Kind.WORKING:
+    if flags or not Kind.REQUEST <= kind <= Kind.RECEIPT:
         raise ProtocolError(f"a frame has the unknown kind {kind} or flags {flags}")
     if body_bytes > MAX_BODY_BYTES or payload_bytes > EXTENT_BYTES:
         raise ProtocolError(f"a frame of {body_bytes + payload_bytes} bytes is over the limit")

@@ -1,5 +1,6 @@
 """The calling side: many requests in flight on a connection that is made when needed."""
 
+import contextlib
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -22,6 +23,8 @@ R = TypeVar("R")
 
 SILENCE_S = 5
 """A server that owes a reply speaks every second, so this much silence means it is gone."""
+
+_REPLIES = (Kind.REPLY, Kind.LENT_REPLY)
 
 
 @dataclass(slots=True)
@@ -49,7 +52,9 @@ class _Connection:
                     nursery.start_soon(self._end_on_silence)
                     try:
                         while True:
-                            await self._receive_reply(await self.frames.receive_header())
+                            await self._receive_reply(header := await self.frames.receive_header())
+                            if header.kind == Kind.LENT_REPLY:
+                                nursery.start_soon(self._send_receipt, header.call)
                     except Error as error:
                         self.fail(str(error))
         finally:
@@ -79,7 +84,9 @@ class _Connection:
         frame = pack_frame(Kind.REQUEST, number, body, sum(map(len, payload)), request.CODE, origin)
         call = self._calls[number] = _Call(request.REPLY, into)
         try:
-            await self.frames.send(frame, payload)
+            await self.frames.send(
+                frame, payload, bool(payload) and self.frames.gains_by_lending(payload)
+            )
             await call.answered.wait()
         finally:
             self._calls.pop(number, None)
@@ -98,7 +105,7 @@ class _Connection:
         if header.kind == Kind.FAILURE and not header.payload_bytes:
             failure = codec.decode(Failure, body)
             call.error = rebuild(failure.name, failure.errno, failure.message)
-        elif header.kind == Kind.REPLY and header.payload_bytes == sum(map(len, call.into)):
+        elif header.kind in _REPLIES and header.payload_bytes == sum(map(len, call.into)):
             call.reply = codec.decode(call.reply_type, body)
             self._filling = call
             for buffer in call.into:
@@ -108,6 +115,10 @@ class _Connection:
             raise ProtocolError(f"{self.frames.stream.peer} sent a reply of the wrong shape")
         self._calls.pop(header.call, None)
         call.answered.set()
+
+    async def _send_receipt(self, number: int) -> None:
+        with contextlib.suppress(Unreachable):
+            await self.frames.send(pack_frame(Kind.RECEIPT, number))
 
     async def _end_on_silence(self) -> None:
         # Counts checks, not seconds, so that a pause of this process is not blamed on the peer.
@@ -141,7 +152,9 @@ class Channel:
     ) -> R:
         """Send `payload` after the request, and fill `into` with the reply's payload.
 
-        Raises the server's error, or Unreachable. Neither buffer is touched after it returns.
+        Raises the server's error, or Unreachable. `into` is not touched after it returns.
+        The kernel may still send the payload of a call that was abandoned, as its memory is by
+        then, and the server finds that it fails its checksums.
         """
         connection = self._connection
         if connection is None or connection.failure is not None:

@@ -7,9 +7,10 @@ import trio
 from nvstore.base.buffers import Bytes
 from nvstore.base.units import KIB, MIB
 from nvstore.protocol.frames import HEADER_BYTES, Header, check_body, unpack_header
-from nvstore.rpc.transport import Stream
+from nvstore.rpc.transport import BULK_BYTES, Stream, TcpStream
 
 _STAGING_BYTES = 16 * KIB
+_LEAST_LENT_BYTES = 256 * KIB
 _BYTES_PER_TURN = 4 * MIB
 """A stream that never runs dry still lets other tasks run after this much."""
 
@@ -29,14 +30,25 @@ class FramedStream:
     def is_sending(self) -> bool:
         return self._sending.locked()
 
-    async def send(self, frame: bytes, payload: Sequence[Bytes] = ()) -> None:
-        """If this is cancelled in mid-frame the stream is closed, since nothing can follow."""
+    def gains_by_lending(self, payload: Sequence[Bytes]) -> bool:
+        least_bytes = max(_LEAST_LENT_BYTES, len(payload) * BULK_BYTES)
+        return sum(map(len, payload)) >= least_bytes and isinstance(self.stream, TcpStream)
+
+    async def send(self, frame: bytes, payload: Sequence[Bytes] = (), lent: bool = False) -> None:
+        """If this is cancelled in mid-frame the stream is closed, since nothing can follow.
+
+        A `lent` payload may be read until the peer has it, so it must not change before then.
+        """
         try:
             self._sending.acquire_nowait()
         except trio.WouldBlock:
             await self._sending.acquire()
         try:
-            await self.stream.send([frame, *payload])
+            if lent and isinstance(self.stream, TcpStream):
+                await self.stream.send([frame])
+                await self.stream.lend(payload)
+            else:
+                await self.stream.send([frame, *payload])
         except BaseException:
             self.stream.close()
             raise

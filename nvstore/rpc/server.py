@@ -19,6 +19,7 @@ from nvstore.rpc import handshake
 from nvstore.rpc.client import Endpoint
 from nvstore.rpc.framing import FramedStream
 from nvstore.rpc.gate import Gate, Pass
+from nvstore.rpc.loans import Loans
 from nvstore.rpc.transport import Listener, Stream
 
 log = logging.getLogger(__name__)
@@ -103,6 +104,8 @@ class Server:
         self.endpoint = endpoint
         self.routes = {kind.CODE: (kind, handler) for kind, handler in handlers.items()}
         self.pool = BufferPool(payload_budget_bytes)
+        self.lendable = Budget(payload_budget_bytes // 2)
+        """Not all of the pool, since a receipt can be behind a payload that waits for a buffer."""
         self.bodies = Budget(_BODY_BUDGET_BYTES)
         self.gate = Gate(endpoint.credentials, {} if passes is None else passes)
         self._standby = standby
@@ -179,6 +182,7 @@ class _Connection:
         self._peer = Peer(stream.peer, token=proved.token)
         self._slots = trio.Semaphore(MAX_CALLS_PER_CONNECTION)
         self._in_frame = False
+        self._loans = Loans(self._frames, server.pool, server.lendable)
 
     async def run(self) -> None:
         async with trio.open_nursery() as nursery:
@@ -197,6 +201,9 @@ class _Connection:
                 nursery.cancel_scope.cancel()
 
     async def _receive_call(self, header: Header, nursery: trio.Nursery) -> None:
+        if header.kind == Kind.RECEIPT and not (header.body_bytes or header.payload_bytes):
+            self._loans.note_receipt(header.call)
+            return
         kind, handler = self._server.routes.get(header.code, (None, _refuse_unknown))
         if header.kind != Kind.REQUEST or (kind and header.payload_bytes > kind.PAYLOAD_BYTES):
             raise ProtocolError("a frame is not a request, or has too much payload")
@@ -247,9 +254,13 @@ class _Connection:
                     self._server.gate.require_access(self._peer.token, type(request))
                 body = codec.encode(await handler(call, request))
                 payload = call.reply_payload
-                frame = pack_frame(Kind.REPLY, number, body, sum(map(len, payload)))
+                # With an early receipt, a token's holder could read what the buffer holds next.
+                lent = not self._peer.token and self._loans.allow(payload, call.borrowed)
+                kind = Kind.LENT_REPLY if lent else Kind.REPLY
+                frame = pack_frame(kind, number, body, sum(map(len, payload)))
             except Exception as error:
                 frame, payload = pack_frame(Kind.FAILURE, number, _describe(error, request)), ()
+                lent = False
                 failure = type(error).__name__ if isinstance(error, Error) else "Error"
             if meter:
                 seconds, sizes = (
@@ -257,7 +268,10 @@ class _Connection:
                     (len(call.payload), sum(map(len, payload))),
                 )
                 meter.served(type(request).__name__, seconds, *sizes, failure)
-            await self._frames.send(frame, payload)
+            if lent:
+                await self._loans.send(number, frame, payload, call.borrowed)
+            else:
+                await self._frames.send(frame, payload)
         except Unreachable:
             pass  # The receiving task finds the stream closed, and ends the connection.
         finally:

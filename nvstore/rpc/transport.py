@@ -1,5 +1,6 @@
 """Byte streams, and the TCP network that provides them. A simulation brings its own network."""
 
+import contextlib
 import errno
 import os
 import socket
@@ -14,6 +15,7 @@ from nvstore.base.buffers import Bytes, skip_bytes
 from nvstore.base.errors import Error, Unreachable
 from nvstore.base.tasks import first_cause
 from nvstore.base.units import KIB
+from nvstore.rpc import _lending
 
 BULK_BYTES = 64 * KIB
 
@@ -73,12 +75,16 @@ class TcpStream:
         connected.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         for option, value in _KEEPALIVE.items():
             connected.setsockopt(socket.IPPROTO_TCP, option, value)
+        self.local_host: str = connected.getsockname()[0]
+        if connected.getpeername()[0] == self.local_host:
+            # Nothing queues within one host, and BBR's pacing would only cost timers there.
+            with contextlib.suppress(OSError):
+                connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
         _OPEN_SOCKETS.add(connected)
         self._socket = connected
         self._drained = True
         self._enough_bytes = 1
         self.peer = peer
-        self.local_host: str = connected.getsockname()[0]
 
     async def send(self, buffers: Sequence[Bytes]) -> None:
         try:
@@ -91,6 +97,18 @@ class TcpStream:
                     await trio.lowlevel.wait_writable(self._socket)
         except (OSError, trio.ClosedResourceError) as error:
             raise self._broken(error) from None
+
+    async def lend(self, buffers: Sequence[Bytes]) -> None:
+        """Like `send` without the copy: the peer gets what the memory holds at delivery."""
+        try:
+            while buffers:
+                if (sent := _lending.lend(self._socket.fileno(), tuple(buffers))) is None:
+                    break
+                if buffers := skip_bytes(buffers, sent):
+                    await trio.lowlevel.wait_writable(self._socket)
+        except (OSError, trio.ClosedResourceError) as error:
+            raise self._broken(error) from None
+        await self.send(buffers)
 
     async def receive_into(self, buffer: memoryview) -> int:
         try:

@@ -54,7 +54,7 @@ def test_every_flipped_bit_is_caught(fields):
     ("offset", "value"),
     [
         (0, b"\x00"),
-        (0, b"\x05"),
+        (0, b"\x07"),
         (1, b"\x01"),
         (4, (MAX_BODY_BYTES + 1).to_bytes(4, "little")),
         (8, (EXTENT_BYTES + 1).to_bytes(4, "little")),

@@ -26,7 +26,8 @@ class Rig:
     def __init__(self, nursery, listener):
         self.nursery, self.listener, self.address = nursery, listener, listener.address
         self.endpoint = Endpoint(ClusterFile(bytes(16), bytes(range(32)), (self.address,)))
-        self.server = Server(self.endpoint, {Put: self._put, Get: self._get}, POOL_BYTES)
+        self.passes, handlers = {}, {Put: self._put, Get: self._get}
+        self.server = Server(self.endpoint, handlers, POOL_BYTES, self.passes)
         self.channel = Channel(self.endpoint, [self.address], nursery)
         self.stored, self.held_keys = {}, {}
 
@@ -36,9 +37,11 @@ class Rig:
         await self.channel.call(Get(1, key, 0, 0), into=[into[:2], into[2:]])
         assert into.obj == data
 
-    async def raw_stream(self):
+    async def raw_stream(self, credentials=None):
         stream = await self.endpoint.network.connect(self.address)
-        await handshake.introduce(stream, self.endpoint.cluster, self.endpoint.system)
+        await handshake.introduce(
+            stream, credentials or self.endpoint.cluster, self.endpoint.system
+        )
         return stream
 
     async def wait_for_free_bytes(self, free_bytes):
@@ -53,7 +56,8 @@ class Rig:
         return Done()
 
     async def _get(self, call, request):
-        call.reply_payload = [self.stored[request.key]]
+        call.reply_payload = [buffer := await call.borrow(len(self.stored[request.key]))]
+        buffer[:] = self.stored[request.key]
         return Blocks(b"")
 
 
