@@ -33,7 +33,7 @@ _LINE_BYTES = 64 * KIB
 async def write_borrowed(handle: Handle, offset: int, data: Bytes) -> None:
     """Write straight from memory that the caller may change as soon as this returns."""
     try:
-        await handle.write(offset, data)
+        await handle.write(offset, data, lent=True)
         await handle.sync()
     except trio.Cancelled:
         await ranges.discard(handle)

@@ -36,7 +36,7 @@ async def read(handle: Handle, ranges: Sequence[Range]) -> int:
 async def lend(handle: Handle, ranges: Sequence[Range]) -> None:
     try:
         for offset, data in ranges:
-            await handle.write(offset, data)
+            await handle.write(offset, data, lent=True)
     except trio.Cancelled:
         await discard(handle)
         raise

@@ -32,6 +32,7 @@ _SLOW_S = 2.0
 _CODING_BYTES = 32 * MIB
 _BATCH_BYTES = 64 * MIB
 _REMEMBERED_KEYS = 4096
+_LEAST_READS, _READS_FOR_EACH, _MOST_READS = 8, 4, 48
 _SLOW, UNTRUSTED = 3, 4
 """Costs of reading from a device. Lower ones are its distance."""
 
@@ -101,6 +102,11 @@ class Devices:
             self._nursery.start_soon(self._refresh_quietly)
         if operations and (self.map.bytes_per_s or self.map.operations_per_s):
             await self._throttle.spend(self.map, size_bytes, operations)
+
+    async def reads_at_once(self) -> int:
+        """How many extents to read at a time: enough to keep all devices busy, within a bound."""
+        await self.prepare()
+        return min(max(_LEAST_READS, _READS_FOR_EACH * len(self.by_id)), _MOST_READS)
 
     def is_trusted(self, device_id: DeviceId) -> bool:
         device, suspicion = self.by_id.get(device_id), self._suspects.get(device_id)

@@ -1,29 +1,32 @@
-"""Storing an extent: its copies or shards go out at once, and move elsewhere if they must."""
+"""Storing extents, alone or as a stripe: a few coded ones that share devices and requests."""
 
+import contextlib
 from collections.abc import Sequence
+from typing import NamedTuple
 
-import trio
-
-from nvstore.base import coding
-from nvstore.base.buffers import Bytes, split_evenly
-from nvstore.base.checksum import BLOCK_BYTES, block_checksums
-from nvstore.base.errors import Error, NoSpace, TryAgain, Unavailable
+from nvstore.base.buffers import Bytes
+from nvstore.base.errors import Error
 from nvstore.base.tasks import for_each
-from nvstore.extents import placement
 from nvstore.extents.devices import Devices
 from nvstore.extents.keys import KeySource
-from nvstore.protocol.extents import Copy, DeviceId, Extent, ExtentId, Put, digest_of, shard_bytes
-from nvstore.protocol.layout import MAX_DATA_SHARDS, MIN_CODED_BYTES, Layout
+from nvstore.extents.upload import TooFewForShards, Upload
+from nvstore.protocol.extents import MAX_PUTS, Extent, PutMany, shard_bytes
+from nvstore.protocol.layout import MIN_CODED_BYTES, Layout
+from nvstore.protocol.limits import EXTENT_BYTES
 from nvstore.protocol.nodes import Device
-from nvstore.rpc.patience import persist
-
-_PADDING = memoryview(bytes(MAX_DATA_SHARDS * BLOCK_BYTES))
-_RECLAIM_WAIT_S = 15.0
-"""A full pool is an error at once, unless deleted data is about to make room."""
 
 
-class _TooFewForShards(Exception):
-    pass
+class Contents(NamedTuple):
+    keys: KeySource
+    buffers: Sequence[Bytes]
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(map(len, self.buffers))
+
+
+def extents_in_a_stripe(layout: Layout) -> int:
+    return min(MAX_PUTS, EXTENT_BYTES // shard_bytes(EXTENT_BYTES, layout.data_shards))
 
 
 async def store(
@@ -33,138 +36,62 @@ async def store(
 
     With too few nodes up for that many shards, they are stored as copies, and coded later.
     """
-    await devices.prepare(size_bytes := sum(map(len, buffers)), 1)
-    if layout.parity_shards and size_bytes >= MIN_CODED_BYTES:
-        parity_bytes = layout.parity_shards * shard_bytes(size_bytes, layout.data_shards)
+    return (await store_stripe(devices, [Contents(keys, buffers)], layout))[0]
+
+
+async def store_stripe(
+    devices: Devices, stripe: Sequence[Contents], layout: Layout
+) -> list[Extent]:
+    """Like `store` for each. There are no more than `extents_in_a_stripe`."""
+    sizes = [contents.size_bytes for contents in stripe]
+    await devices.prepare(sum(sizes), len(sizes))
+    extents: dict[int, Extent] = {}
+    if layout.parity_shards and min(sizes) >= MIN_CODED_BYTES:
+        with contextlib.suppress(TooFewForShards):
+            await _store_coded(devices, stripe, layout, extents)
+
+    async def store_copies(number: int) -> None:
+        extents[number] = await Upload(devices, *stripe[number], layout.uncoded).run()
+
+    left = [number for number in range(len(stripe)) if number not in extents]
+    await for_each(store_copies, left, len(left))
+    return [extents[number] for number in range(len(stripe))]
+
+
+async def _store_coded(
+    devices: Devices, stripe: Sequence[Contents], layout: Layout, extents: dict[int, Extent]
+) -> None:
+    sizes = [layout.parity_shards * shard_bytes(c.size_bytes, layout.data_shards) for c in stripe]
+    uploads: list[Upload] = []
+
+    async def finish(number: int) -> None:
+        with contextlib.suppress(TooFewForShards):
+            extents[number] = await uploads[number].run()
+
+    async with devices.parity_buffers.borrowed(sum(sizes)) as rest:
         try:
-            async with devices.parity_buffers.borrowed(parity_bytes) as parity:
-                return await _Upload(devices, keys, buffers, layout, parity).run()
-        except _TooFewForShards:
-            pass
-    return await _Upload(devices, keys, buffers, layout.uncoded).run()
-
-
-class _Upload:
-    def __init__(
-        self,
-        devices: Devices,
-        keys: KeySource,
-        buffers: Sequence[Bytes],
-        layout: Layout,
-        parity: memoryview | None = None,
-    ) -> None:
-        self._devices = devices
-        self._keys = keys
-        self._layout = layout
-        self._size_bytes = sum(map(len, buffers))
-        self._shard_bytes = shard_bytes(self._size_bytes, layout.data_shards)
-        self._id = ExtentId(keys.new_key())
-        self._stored: dict[Copy, Device] = {}
-        self._refusals: dict[DeviceId, Error] = {}
-        self._started = trio.current_time()
-        self._tries = 0
-        self._full_tries = 0
-        self._turn = devices.turn = (devices.turn + 1) % (1 << 32)
-        padded = [*buffers, _PADDING[: self._shard_bytes * layout.data_shards - self._size_bytes]]
-        self._shards: list[Sequence[Bytes]] = []
-        self._checksums: list[bytes] = []
-        if parity is None:
-            self._add_shards([padded])
-            self._missing = [0] * layout.copies
-            return
-        if len({device.node for device in self._up()}) < layout.least_width:
-            raise _TooFewForShards
-        # Checksums first: then a daemon refuses data that changed while its parity was computed.
-        self._add_shards(split_evenly(padded, self._shard_bytes))
-        self._missing = list(range(layout.width))
-        data_shards = layout.data_shards
-        coding.derive(self._missing[:data_shards], padded, self._missing[data_shards:], parity)
-        self._add_shards(split_evenly([parity], self._shard_bytes))
-
-    async def run(self) -> Extent:
-        try:
-            return await persist(self._attempt, self._devices.io_timeout_s, "storage")
-        except Unavailable:
-            if any(isinstance(error, NoSpace) for error in self._refusals.values()):
-                raise _pool_is_full() from None
-            raise
+            for contents, size_bytes in zip(stripe, sizes, strict=True):
+                uploads.append(Upload(devices, *contents, layout, rest[:size_bytes]))
+                rest = rest[size_bytes:]
+            if len(uploads) > 1:
+                await _put_together(devices, uploads)
+            await for_each(finish, range(len(uploads)), len(uploads))
         finally:
-            self._shards = []  # An error's traceback would pin the caller's memory.
+            for upload in uploads:
+                upload.let_go()
 
-    def _add_shards(self, shards: Sequence[Sequence[Bytes]]) -> None:
-        for shard in shards:
-            self._checksums.append(block_checksums(shard, self._id, len(self._shards)))
-            self._shards.append(shard)
 
-    async def _attempt(self) -> Extent:
-        devices, layout = self._devices, self._layout
-        if self._tries:
-            await devices.refresh()
-        self._tries += 1
-        self._refusals.clear()
-        while targets := list(zip(self._missing, self._targets(), strict=False)):
-            await for_each(self._put, targets, len(targets))
-        if self._missing:
-            self._accept_fewer_or_raise()
-        digest = b"".join(map(digest_of, self._checksums))
-        shards = (layout.data_shards, layout.parity_shards)
-        return Extent(self._id, self._size_bytes, tuple(self._stored), digest, *shards)
+async def _put_together(devices: Devices, uploads: Sequence[Upload]) -> None:
+    """Try once. Each upload then finds places for the shards that were refused."""
 
-    def _up(self) -> list[Device]:
-        return [
-            d for d in self._devices.map.devices if d.takes_copies and d.id not in self._refusals
-        ]
-
-    def _targets(self) -> list[Device]:
-        if not self._missing:
-            return []
-        taken, up = list(self._stored.values()), self._up()
-        trusted = [device for device in up if self._devices.is_trusted(device.id)]
-        targets = placement.choose(trusted, len(self._missing), self._turn, taken)
-        if targets or len(taken) >= self._layout.least_width:
-            return targets
-        return placement.choose(up, len(self._missing), self._turn, taken)
-
-    async def _put(self, target: tuple[int, Device]) -> None:
+    async def put(target: tuple[int, Device]) -> None:
         shard, device = target
-        copy, upkeep = Copy(self._keys.new_key(), device.id, shard), self._devices.for_upkeep
-        checksums, grant = self._checksums[shard], self._devices.map.grant
-        request = Put(device.id, copy.key, self._id, shard, checksums, grant=grant, upkeep=upkeep)
-        try:
-            await self._devices.call(device.id, request, payload=self._shards[shard])
-        except Error as error:
-            self._refusals[device.id] = error.again()  # Its traceback would pin the payload.
-        else:
-            self._stored[copy] = device
-            self._missing.remove(shard)
+        puts = tuple(upload.request(shard, device) for upload in uploads)
+        payload = [buffer for upload in uploads for buffer in upload.payload(shard)]
+        with contextlib.suppress(Error):
+            await devices.call(device.id, PutMany(puts), payload=payload)
+            for upload, request in zip(uploads, puts, strict=True):
+                upload.note_stored(request, device)
 
-    def _accept_fewer_or_raise(self) -> None:
-        nodes, needed = {device.node for device in self._stored.values()}, self._layout.least_width
-        full = {d for d, error in self._refusals.items() if isinstance(error, NoSpace)}
-        # Nodes that are only away for now, and will have room when they are back.
-        away = {
-            device.node
-            for device in self._devices.map.devices
-            if device.node not in nodes
-            and device.id not in full
-            and device.is_in_pool
-            and device.free_bytes >= self._shard_bytes
-        }
-        if full and len(nodes) + len(away) < self._layout.width:
-            self._full_tries += 1
-            waited_s = trio.current_time() - self._started
-            if self._full_tries < 3 or (
-                self._devices.map.reclaiming and waited_s < _RECLAIM_WAIT_S
-            ):
-                raise TryAgain("the pool is full")
-            raise _pool_is_full()
-        if len(nodes) >= needed:
-            return
-        if self._layout.parity_shards:
-            raise _TooFewForShards
-        cause = next(map(str, self._refusals.values()), "see `nvstore status`")
-        raise TryAgain(f"a write needs {needed} nodes, and {len(nodes)} took it; {cause}")
-
-
-def _pool_is_full() -> NoSpace:
-    return NoSpace("the storage pool is full; delete files or add devices")
+    targets = uploads[0].targets()
+    await for_each(put, targets, len(targets))

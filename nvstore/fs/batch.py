@@ -35,6 +35,10 @@ class Batch:
     buffers: list[Bytes] = field(default_factory=list)
     runs: list[_Run] = field(default_factory=list)
     size_bytes: int = 0
+    lent_bytes: int = 0
+    """Of `size_bytes`, what is the caller's memory and so takes none of the client's."""
+    released_bytes: int = 0
+    """What has gone back to the budget before the commit."""
     low: int = MAX_FILE_BYTES
     high: int = 0
     """With `low`, bounds the bytes of the file that it can change."""

@@ -82,10 +82,10 @@ class Handle:
         self._check_own_writes()
         return await self.file.reader.read_into(attr, offset, into)
 
-    async def write(self, offset: int, data: Bytes) -> None:
-        """`data` must not change until the next `sync` returns."""
+    async def write(self, offset: int, data: Bytes, lent: bool = False) -> None:
+        """`data` must not change until the next `sync` returns. If `lent`, the caller keeps it."""
         self.check()
-        await self.file.writer.write(offset, data)
+        await self.file.writer.write(offset, data, lent)
         if self.on_write is not None:
             self.on_write(len(data))
 

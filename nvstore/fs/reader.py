@@ -17,7 +17,6 @@ from nvstore.protocol.slices import Slice, window_start, windows
 from nvstore.rpc.patience import persist
 
 _MAP_AHEAD_BYTES = 256 * WINDOW_BYTES
-_WINDOWS_AT_ONCE = 8
 _FEW_SLICES = 16
 """More than this are read in batches."""
 _SMALL_BYTES = 64 * KIB
@@ -57,7 +56,7 @@ class Reader:
             if start + count < stop:
                 reached.append(start + count)
 
-        await for_each(read_window, windows(offset, end), _WINDOWS_AT_ONCE)
+        await for_each(read_window, windows(offset, end), await self._devices.reads_at_once())
         return min(reached) - offset
 
     def follow(self, committed: Committed, extents: list[Extent]) -> None:

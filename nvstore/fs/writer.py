@@ -15,8 +15,8 @@ from nvstore.base.buffers import Budget, Bytes
 from nvstore.base.errors import Error, FileTooLarge, Misplaced
 from nvstore.base.units import MIB, format_size
 from nvstore.extents.devices import Devices
-from nvstore.extents.put import store
-from nvstore.fs.batch import Batch
+from nvstore.extents.put import Contents, extents_in_a_stripe, store_stripe
+from nvstore.fs.batch import GATHER_BYTES, Batch
 from nvstore.fs.lease import Lease
 from nvstore.fs.metadata import Metadata
 from nvstore.protocol.extents import Extent, split_key
@@ -28,6 +28,13 @@ ATOMIC_BYTES = MIB
 """A write up to this size goes into one commit, so no reader sees half of it."""
 
 _LINGER_S = 0.4
+_GATHER_S = 0.008
+"""While many batches are on their way, the first waits this long for others to share its commit."""
+_MOST_UNCOMMITTED = 64
+"""Up to this many batches, lent bytes make room for more once they are stored."""
+_STRIPE_S = 0.03
+"""How long a full batch of a coded volume waits for others to share its requests."""
+_STRIPES_AT_ONCE = 4
 _SLICES_PER_COMMIT = 2048
 _PLACEMENT_TRIES = 5
 _MAP_AGE_S = 0.2
@@ -46,6 +53,11 @@ class WriteBuffers:
     filling: dict["Writer", Batch] = field(default_factory=dict)
     batches_opened: int = 0
 
+    @property
+    def batches_in_a_stripe(self) -> int:
+        fitting = self.budget.total_bytes // _STRIPES_AT_ONCE // EXTENT_BYTES
+        return min(fitting, extents_in_a_stripe(self.lease.granted.layout))
+
     async def make_room(self, size_bytes: int) -> None:
         """Wait for memory, first sending the largest batches if those still filling hog it."""
         waiting_bytes = sum(batch.size_bytes for batch in self.filling.values())
@@ -63,6 +75,14 @@ class WriteBuffers:
             writer.seal()
 
 
+@dataclass(slots=True)
+class _Stripe:
+    """Batches that are stored together. More may join until it is closed."""
+
+    batches: list[Batch] = field(default_factory=list)
+    closed: trio.Event = field(default_factory=trio.Event)
+
+
 class Writer:
     def __init__(
         self,
@@ -76,6 +96,7 @@ class Writer:
         self._on_commit = on_commit
         self._on_loss = on_loss
         self._batches: deque[Batch] = deque()
+        self._stripe: _Stripe | None = None
         self._committing = False
         self._merging = trio.StrictFIFOLock()
         self._loss: Error | None = None
@@ -94,12 +115,12 @@ class Writer:
         self._gather(offset, data)
         return True
 
-    async def write(self, offset: int, data: Bytes) -> None:
+    async def write(self, offset: int, data: Bytes, lent: bool = False) -> None:
         """Take `data`, which must not change until it is committed, at an offset or at APPEND."""
         if offset + len(data) > MAX_FILE_BYTES:
             raise FileTooLarge(f"a file can be at most {format_size(MAX_FILE_BYTES)}")
         if len(data) <= ATOMIC_BYTES:
-            await self._add(offset, data)
+            await self._add(offset, data, lent)
             return
         rest = memoryview(data)
         while rest:
@@ -107,7 +128,7 @@ class Writer:
             count = (filling and filling.room_bytes) or EXTENT_BYTES
             if offset != APPEND:  # Extents that end with their window are read in one piece.
                 count = min(count, WINDOW_BYTES - offset % WINDOW_BYTES)
-            await self._add(offset, rest[:count])
+            await self._add(offset, rest[:count], lent)
             if len(rest) > count:
                 self.seal()
             rest, offset = rest[count:], offset if offset == APPEND else offset + count
@@ -116,6 +137,7 @@ class Writer:
         """Return once all that was written before is committed, or raise why it is lost."""
         if self._batches:
             self.seal()
+            self._close_stripe()
             await self._batches[-1].committed.get()
 
     async def drain_in_turn(self) -> None:
@@ -125,15 +147,26 @@ class Writer:
             async with self._merging:
                 if self._shared.filling.get(self) is last:
                     self.seal()
+                self._close_stripe()
                 await last.committed.get()
 
     def seal(self) -> None:
-        if batch := self._shared.filling.pop(self, None):
-            self._shared.nursery.start_soon(self._send, batch)
+        shared = self._shared
+        if not (batch := shared.filling.pop(self, None)):
+            return
+        if small := batch.size_bytes < EXTENT_BYTES // 2:
+            self._close_stripe()
+        if self._stripe is None:
+            self._stripe = _Stripe()
+            shared.nursery.start_soon(self._send, self._stripe)
+        self._stripe.batches.append(batch)
+        if small or len(self._stripe.batches) >= shared.batches_in_a_stripe:
+            self._close_stripe()
 
     def lose(self, error: Error) -> None:
         """Drop all that is not committed."""
         self._shared.filling.pop(self, None)
+        self._close_stripe()
         self._loss = error.again()
         while self._batches:
             batch = self._batches.popleft()
@@ -142,7 +175,7 @@ class Writer:
             batch.committed.reject(self._loss)
         self._on_loss(self._loss)
 
-    async def _add(self, offset: int, data: Bytes) -> None:
+    async def _add(self, offset: int, data: Bytes, lent: bool) -> None:
         shared, earlier_loss = self._shared, self._loss
         if not data:
             return
@@ -151,9 +184,9 @@ class Writer:
             if self._loss is not None and self._loss is not earlier_loss:
                 shared.budget.give(len(data))
                 raise self._loss.again()
-        self._gather(offset, data)
+        self._gather(offset, data, lent)
 
-    def _gather(self, offset: int, data: Bytes) -> None:
+    def _gather(self, offset: int, data: Bytes, lent: bool = False) -> None:
         shared = self._shared
         batch = shared.filling.get(self)
         if batch is None or batch.room_bytes < len(data):
@@ -162,33 +195,53 @@ class Writer:
             self._batches.append(batch)
             shared.batches_opened += 1
         batch.add(offset, data)
+        batch.lent_bytes += len(data) * (lent and len(data) >= GATHER_BYTES)
         if not batch.room_bytes:
             self.seal()
 
-    async def _send(self, batch: Batch) -> None:
-        if batch.committed.settled:
+    def _close_stripe(self) -> None:
+        if self._stripe is not None:
+            self._stripe.closed.set()
+            self._stripe = None
+
+    async def _send(self, stripe: _Stripe) -> None:
+        if stripe is self._stripe:
+            with trio.move_on_after(_STRIPE_S):
+                await stripe.closed.wait()
+            if stripe is self._stripe:
+                self._close_stripe()
+        first = stripe.batches[0]  # They are lost together, so it stands for all.
+        if first.committed.settled:
             return
-        batch.keys = self._shared.lease.keys.reserve()
+        for batch in stripe.batches:
+            batch.keys = self._shared.lease.keys.reserve()
         try:
-            with batch.scope:
-                await self._store(batch)
+            with first.scope:
+                await self._store(stripe.batches)
         except Error as error:
-            if not batch.committed.settled:
+            if not first.committed.settled:
                 self.lose(error)
+        if not first.committed.settled and len(self._batches) <= _MOST_UNCOMMITTED:
+            for batch in stripe.batches:
+                batch.released_bytes = batch.lent_bytes
+                self._shared.budget.give(batch.released_bytes)
         if not self._committing:
             self._committing = True
             try:
                 while ready := self._ready():
-                    await self._commit(ready)
+                    if len(ready) < len(self._batches) // 3:
+                        await trio.sleep(_GATHER_S)
+                    if ready := self._ready():
+                        await self._commit(ready)
             finally:
                 self._committing = False
 
-    async def _store(self, batch: Batch) -> None:
-        assert batch.keys is not None
+    async def _store(self, batches: list[Batch]) -> None:
+        stripe = [Contents(batch.keys, batch.buffers) for batch in batches if batch.keys]
         shared = self._shared
-        batch.extent = await store(
-            shared.devices, batch.keys, batch.buffers, shared.lease.granted.layout
-        )
+        extents = await store_stripe(shared.devices, stripe, shared.lease.granted.layout)
+        for batch, extent in zip(batches, extents, strict=True):
+            batch.extent = extent
 
     def _ready(self) -> list[Batch]:
         ready, runs = [], 0
@@ -229,11 +282,11 @@ class Writer:
             for batch in batches:
                 if batch.committed.settled:
                     await batch.committed.get()  # It was lost meanwhile, and this raises why.
-                await self._store(batch)
+                await self._store([batch])
         raise AssertionError("the last try returns or raises")
 
     def _retire(self, batch: Batch) -> None:
         batch.buffers = []
-        self._shared.budget.give(batch.size_bytes)
+        self._shared.budget.give(batch.size_bytes - batch.released_bytes)
         if batch.keys is not None:
             batch.keys.close()

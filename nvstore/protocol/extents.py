@@ -93,6 +93,16 @@ class Put(Request[Done]):
     """Compaction's, which may use the device's headroom."""
 
 
+MAX_PUTS = 4
+
+
+@request(9, Access.WRITE, Effect.REPEATABLE, payload_bytes=EXTENT_BYTES)
+class PutMany(Request[Done]):
+    """Like each Put, or none of them. They name one device, and their payloads follow in order."""
+
+    puts: tuple[Put, ...]
+
+
 @record
 class Blocks:
     """The stored checksums of the blocks in the payload. The reader compares them."""

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from nvstore.base.buffers import aligned
 from nvstore.base.checksum import BLOCK_BYTES, CHECKSUM_BYTES, block_checksums
 from nvstore.base.errors import Corrupt, InvalidArgument
-from nvstore.protocol.extents import RANGE
+from nvstore.protocol.extents import RANGE, Put
 from nvstore_daemon.storage import _pieces
 from nvstore_daemon.storage.disk import PIECE, Disk, read_at_once
 from nvstore_daemon.storage.format.records import (
@@ -23,6 +23,26 @@ class Piece(NamedTuple):
 
     block: int
     buffer: memoryview
+
+
+class Arrival(NamedTuple):
+    """A copy that matches its checksums, and has no place on the device yet."""
+
+    request: Put
+    data: memoryview
+    copy: StoredCopy
+
+    @classmethod
+    def checked(cls, request: Put, data: memoryview, disk_name: str) -> "Arrival":
+        if block_checksums([data], request.extent, request.shard) != request.checksums:
+            raise Corrupt(f"data for {disk_name} does not match its checksums")
+        size_blocks, summary = len(data) // BLOCK_BYTES, summarize(request.checksums)
+        copy = StoredCopy(request.extent, request.shard, request.encoding, size_blocks, summary)
+        return cls(request, data, copy)
+
+    @property
+    def needed_blocks(self) -> int:
+        return self.copy.size_blocks + self.copy.checksum_blocks
 
 
 def pieces_to_write(copy: StoredCopy, checksums: bytes, data: memoryview) -> list[Piece]:

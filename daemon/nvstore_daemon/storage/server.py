@@ -15,6 +15,7 @@ from nvstore.base.text import printable
 from nvstore.metrics import traffic
 from nvstore.protocol.extents import (
     KEY_BYTES,
+    MAX_PUTS,
     RANGE,
     Blocks,
     Get,
@@ -22,6 +23,7 @@ from nvstore.protocol.extents import (
     Key,
     ManyBlocks,
     Put,
+    PutMany,
 )
 from nvstore.protocol.request import Done, Request
 from nvstore.protocol.upkeep import Check, ListCopies, Rebuild, Repack
@@ -80,6 +82,7 @@ async def serve_disks(
             tenants = Tenants(endpoint)
             handlers: dict[type[Request[Any]], Handler] = {
                 Put: partial(_put, devices, tenants),
+                PutMany: partial(_put, devices, tenants),
                 Get: partial(_in_turn, tenants, partial(_get, devices, tenants)),
                 GetMany: partial(_in_turn, tenants, partial(_get_many, devices, tenants)),
                 Rebuild: rebuilder.rebuild,
@@ -110,18 +113,32 @@ async def _in_turn(tenants: Tenants, read: Handler, call: Call, request: object)
         slots.release()
 
 
-async def _put(devices: Devices, tenants: Tenants, call: Call, request: Put) -> Done:
-    size_blocks, excess_bytes = divmod(len(call.payload), BLOCK_BYTES)
+async def _put(devices: Devices, tenants: Tenants, call: Call, request: Put | PutMany) -> Done:
+    puts = request.puts if isinstance(request, PutMany) else (request,)
+    if len(puts) > MAX_PUTS or len({put.device for put in puts}) != 1:
+        raise InvalidArgument(f"a request stores from 1 to {MAX_PUTS} copies, on one device")
+    if len({put.key for put in puts}) < len(puts):
+        raise InvalidArgument("a request names a key twice")
+    arrivals, rest = [], call.payload
+    for put in puts:
+        size_bytes = len(put.checksums) // CHECKSUM_BYTES * BLOCK_BYTES
+        data, rest = (rest, rest[:0]) if put is puts[-1] else (rest[:size_bytes], rest[size_bytes:])
+        _check_put(put, data)
+        tenants.check_put(call, put)
+        arrivals.append((put, data))
+    devices.client_requests += not puts[0].upkeep
+    await devices.require(puts[0].device).put_many(arrivals)
+    return Done()
+
+
+def _check_put(request: Put, data: memoryview) -> None:
+    size_blocks, excess_bytes = divmod(len(data), BLOCK_BYTES)
     if len(request.key) != KEY_BYTES or len(request.extent) != KEY_BYTES:
         raise InvalidArgument(f"a key and an extent id have {KEY_BYTES} bytes each")
     if not (0 <= request.shard <= MAX_TAG and 0 <= request.encoding <= MAX_TAG):
         raise InvalidArgument(f"a shard and an encoding are numbers from 0 to {MAX_TAG}")
     if excess_bytes or not size_blocks or len(request.checksums) != size_blocks * CHECKSUM_BYTES:
         raise InvalidArgument("a copy is one or more whole blocks, with a checksum for each")
-    devices.client_requests += not request.upkeep
-    tenants.check_put(call, request)
-    await devices.require(request.device).put(request, call.payload)
-    return Done()
 
 
 async def _get(devices: Devices, tenants: Tenants, call: Call, request: Get) -> Blocks:

@@ -14,7 +14,7 @@ from typing import TypeVar, TypeVarTuple
 
 import trio
 
-from nvstore.base.checksum import BLOCK_BYTES, block_checksums
+from nvstore.base.checksum import BLOCK_BYTES
 from nvstore.base.errors import (
     AlreadyExists,
     CopyMissing,
@@ -27,6 +27,7 @@ from nvstore.base.units import KIB
 from nvstore.protocol.extents import RANGE, Key, Put
 from nvstore_daemon.storage import copies
 from nvstore_daemon.storage.allocator import Allocator
+from nvstore_daemon.storage.copies import Arrival
 from nvstore_daemon.storage.disk import Disk
 from nvstore_daemon.storage.format import records
 from nvstore_daemon.storage.format.records import StoredCopy
@@ -125,27 +126,29 @@ class Store:
 
     async def put(self, request: Put, data: memoryview) -> None:
         """Return once the copy is durable. `data` is whole blocks, aligned in memory."""
-        while (earlier := self._storing.get(request.key)) is not None:
-            await earlier.wait()
+        await self.put_many([(request, data)])
+
+    async def put_many(self, arrivals: Sequence[tuple[Put, memoryview]]) -> None:
+        """Like `put` for each, or for none. Their keys differ."""
+        while busy := [put.key for put, _ in arrivals if put.key in self._storing]:
+            await self._storing[busy[0]].wait()
         self._require_health()
-        if block_checksums([data], request.extent, request.shard) != request.checksums:
-            raise Corrupt(f"data for {self.name} does not match its checksums")
-        size_blocks, summary = len(data) // BLOCK_BYTES, records.summarize(request.checksums)
-        copy = StoredCopy(request.extent, request.shard, request.encoding, size_blocks, summary)
-        if entry := self._index.entries.get(request.key):
-            if records.unpack_entry(entry)._replace(runs=()) != copy:
-                raise AlreadyExists(f"key {request.key.hex()} on {self.name} holds other data")
+        checked = [Arrival.checked(put, data, self.name) for put, data in arrivals]
+        if not (new := [one for one in checked if not self._holds(one)]):
             return
-        needed = size_blocks + copy.checksum_blocks
-        if needed > self._allocator.free_blocks - (0 if request.upkeep else self._headroom_blocks):
+        upkeep = all(one.request.upkeep for one in new)
+        room_blocks = self._allocator.free_blocks - (0 if upkeep else self._headroom_blocks)
+        if sum(one.needed_blocks for one in new) > room_blocks:
             raise NoSpace(f"device {self.name} is full; delete data or add a device")
-        self._storing[request.key] = trio.Event()
+        stored = trio.Event()
+        self._storing.update((one.request.key, stored) for one in new)
         try:
             with trio.CancelScope(shield=True):
-                copy = copy._replace(runs=self._allocator.allocate(needed))
-                await self._store(request, copy, data)
+                await self._store(new)
         finally:
-            self._storing.pop(request.key).set()
+            for one in new:
+                del self._storing[one.request.key]
+            stored.set()
 
     async def get(self, key: Key, first_block: int, into: memoryview, cached: bool = True) -> bytes:
         """Fill `into`, and return the stored checksums of those blocks for the reader to check."""
@@ -202,19 +205,30 @@ class Store:
         if since is not None and trio.current_time() - since >= idle_s:
             await self._commit()
 
-    async def _store(self, request: Put, copy: StoredCopy, data: memoryview) -> None:
-        pieces = copies.pieces_to_write(copy, request.checksums, data)
-        if len(data) <= _GROUPED_BYTES:
+    def _holds(self, arrival: Arrival) -> bool:
+        entry = self._index.entries.get(key := arrival.request.key)
+        if entry and records.unpack_entry(entry)._replace(runs=()) != arrival.copy:
+            raise AlreadyExists(f"key {key.hex()} on {self.name} holds other data")
+        return bool(entry)
+
+    async def _store(self, arrivals: Sequence[Arrival]) -> None:
+        pieces, entries = [], {}
+        for one in arrivals:
+            copy = one.copy._replace(runs=self._allocator.allocate(one.needed_blocks))
+            pieces += copies.pieces_to_write(copy, one.request.checksums, one.data)
+            entries[one.request.key] = records.pack_entry(copy)
+        if sum(len(one.data) for one in arrivals) <= _GROUPED_BYTES:
             self._group.pieces += pieces
         else:
             try:
                 await self._run(self._writes, False, copies.write_pieces, self._disk, pieces)
             except OSError as error:
                 self._fail(error)
-        entry = self._group.change.stored[request.key] = records.pack_entry(copy)
+        self._group.change.stored.update(entries)
         await self._commit()
-        if copy.checksum_blocks:
-            self._cache(entry, request.checksums)
+        for one in arrivals:
+            if one.copy.checksum_blocks:
+                self._cache(entries[one.request.key], one.request.checksums)
 
     async def _commit(self) -> None:
         group = self._group

@@ -9,8 +9,8 @@ import trio
 from nvstore.base.address import Address
 from nvstore.base.checksum import BLOCK_BYTES
 from nvstore.base.cluster_file import ClusterFile
-from nvstore.base.errors import CopyMissing, DeviceFailed, InvalidArgument, TryAgain
-from nvstore.protocol.extents import RANGE, Get, GetMany
+from nvstore.base.errors import CopyMissing, Corrupt, DeviceFailed, InvalidArgument, TryAgain
+from nvstore.protocol.extents import MAX_PUTS, RANGE, Get, GetMany, PutMany
 from nvstore.protocol.nodes import DeviceOrders, Heartbeat, Orders
 from nvstore.rpc.client import Channel, Endpoint
 from nvstore.rpc.server import Server
@@ -108,6 +108,32 @@ async def test_senseless_requests_are_refused_and_the_connection_goes_on(node):
     with pytest.raises(DeviceFailed, match="does not have device"):
         await node.channel.call(dataclasses.replace(good_get, device=5))
     assert await node.get(1) == data
+
+
+async def test_several_copies_in_one_request_are_stored_together_or_refused_together(node):
+    await node.start()
+    payloads = [content(number, number) for number in range(1, MAX_PUTS + 2)]
+    puts = [put_request(node.device, n + 1, data) for n, data in enumerate(payloads)]
+    first, second = puts[:2]
+    for refused, payload, error in [
+        ((), [], InvalidArgument),
+        (puts, payloads, InvalidArgument),
+        ((first, first), [payloads[0]] * 2, InvalidArgument),
+        ((first, dataclasses.replace(second, device=5)), payloads[:2], InvalidArgument),
+        ((first, second), payloads[:1], InvalidArgument),
+        ((first, second), payloads[:3], InvalidArgument),
+        ((first, second), [payloads[0], payloads[1][::-1]], Corrupt),
+    ]:
+        with pytest.raises(error):
+            await node.channel.call(PutMany(tuple(refused)), payload=payload)
+    with pytest.raises(CopyMissing):
+        await node.get(1)
+    for count in (1, 3, 3):
+        await node.channel.call(PutMany(tuple(puts[:count])), payload=payloads[:count])
+    await node.report(lambda report: set(report.unconfirmed) == {key(1), key(2), key(3)})
+    into = memoryview(bytearray(3 * BLOCK_BYTES))
+    await node.channel.call(Get(node.device, key(3), 0, 3), into=[into])
+    assert into == payloads[2]
 
 
 async def test_heartbeats_name_the_node_its_addresses_and_its_refused_devices(node):
