@@ -9,6 +9,7 @@ import trio
 
 from nvstore.api import packer, paths, portal, writing
 from nvstore.api.file import write_borrowed
+from nvstore.api.finalizers import finalizer
 from nvstore.api.link import Link
 from nvstore.api.packs import is_packable
 from nvstore.api.paths import AnyPath, Where
@@ -63,6 +64,7 @@ class Checkpoint(Tree):
         self._run(self._join)
         return self
 
+    @finalizer
     def __del__(self) -> None:
         self.abandon("gave up without a vote")
 

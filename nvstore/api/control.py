@@ -7,6 +7,7 @@ import select
 import weakref
 from typing import Any, Self, TypeVar
 
+from nvstore.api.finalizers import finalizer
 from nvstore.api.places import find_mounts
 from nvstore.base.errors import Error, InvalidArgument, from_os_error, rebuild
 from nvstore.base.text import quoted
@@ -64,6 +65,7 @@ class ControlFile:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    @finalizer
     def __del__(self) -> None:
         self.close()
 

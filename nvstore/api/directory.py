@@ -3,6 +3,7 @@
 from typing import Self
 
 from nvstore.api import paths, portal
+from nvstore.api.finalizers import finalizer
 from nvstore.api.link import Link
 from nvstore.api.paths import AnyPath, Where
 from nvstore.api.tree import Tree
@@ -28,6 +29,7 @@ class Directory(Tree):
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    @finalizer
     def __del__(self) -> None:
         if self._handle is not None and portal.is_current(self._portal):
             self._link.start(self._volume, paths.release, self._handle)

@@ -6,6 +6,7 @@ import logging
 import os
 from typing import Any
 
+from nvstore.api.finalizers import finalizer
 from nvstore.api.tree import Tree
 from nvstore.base.errors import Error, InvalidArgument
 from nvstore.base.text import quoted
@@ -94,6 +95,7 @@ class Draft(io.BufferedIOBase):
         else:
             self.discard()
 
+    @finalizer
     def __del__(self) -> None:
         # The inherited finalizer would close it, and so publish what may be half a file.
         if self._pending and os.getpid() == self._pid:

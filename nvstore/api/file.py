@@ -13,6 +13,7 @@ from typing import Any, Self, TypeVar
 import trio
 
 from nvstore.api import paths, portal, ranges
+from nvstore.api.finalizers import finalizer
 from nvstore.api.link import Link
 from nvstore.api.memory import source_bytes, target_bytes
 from nvstore.base.buffers import Bytes
@@ -186,6 +187,7 @@ class File(io.RawIOBase):
             if portal.is_current(self._portal) and not (self._link.closed or sys.is_finalizing()):
                 self._link.run(self._volume, paths.release, self._handle)
 
+    @finalizer
     def __del__(self) -> None:
         # A finalizer can run on any thread, the trio thread too, so it must not wait.
         if not self.closed and portal.is_current(self._portal):

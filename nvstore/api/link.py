@@ -8,6 +8,7 @@ from typing import Any, TypeVar, TypeVarTuple
 import trio
 
 from nvstore.api import portal
+from nvstore.api.finalizers import finalizer
 from nvstore.base.cluster_file import ClusterFile
 from nvstore.base.errors import Error, InvalidArgument
 from nvstore.base.tasks import Promise
@@ -110,6 +111,7 @@ class Link:
     def __reduce__(self) -> tuple[Any, ...]:
         return Link, (self._cluster, self._settings)
 
+    @finalizer
     def __del__(self) -> None:
         for own, attachments in self._by_portal.items():
             if portal.is_current(own):

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable, Iterator
 from typing import Any, Self
 
+from nvstore.api.finalizers import finalizer
 from nvstore.api.memory import source_bytes, target_bytes
 from nvstore.api.ranges import Copy
 from nvstore.base.errors import InvalidArgument, from_os_error
@@ -27,6 +28,7 @@ class _Descriptor:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    @finalizer
     def __del__(self) -> None:
         self.discard()
 

@@ -40,6 +40,15 @@ file.write(b"pending")
     assert volume.read_many(["/open", "/last"]) == [b"pending", b"words"]
 
 
+def test_objects_that_outlive_the_librarys_modules_end_quietly(cluster, volume):
+    script = """
+import sys, nvstore
+volume = nvstore.connect(sys.argv[1]).volume(sys.argv[2])
+sys.kept = [volume, volume.open("/open", "wb"), volume.open_directory("/"), *sys.modules.values()]
+"""
+    assert python(script, cluster.path, volume.name).communicate() == ("", "")
+
+
 def test_a_forked_worker_ends_its_lease(cluster, volume):
     worker = multiprocessing.get_context("fork").Process(target=volume.write, args=("/a", b"1"))
     worker.start()
