@@ -16,7 +16,7 @@ _PRAGMAS = (
     "journal_mode = WAL",
     "synchronous = FULL",
     "temp_store = MEMORY",
-    "cache_size = -65536",
+    "cache_size = -262144",
     "journal_size_limit = 67108864",
 )
 
