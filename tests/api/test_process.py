@@ -42,9 +42,9 @@ file.write(b"pending")
 
 def test_objects_that_outlive_the_librarys_modules_end_quietly(cluster, volume):
     script = """
-import sys, nvstore
+import os, sys, nvstore
 volume = nvstore.connect(sys.argv[1]).volume(sys.argv[2])
-sys.kept = [volume, volume.open("/open", "wb"), volume.open_directory("/"), *sys.modules.values()]
+os.kept = [volume, volume.open("/open", "wb"), volume.open_directory("/"), *sys.modules.values()]
 """
     assert python(script, cluster.path, volume.name).communicate() == ("", "")
 

@@ -69,9 +69,16 @@ def marks(count: int) -> str:
 def all_in(
     db: Database, sql: str, items: Sequence[object], *parameters: object, at_once: int = 512
 ) -> list[Row]:
-    """Run a query that ends in `IN`, for any number of items."""
+    """Run a SELECT that ends in `IN`, for any number of items."""
     rows: list[Row] = []
+    if not db.embedded:
+        items = list(dict.fromkeys(items))
     for start in range(0, len(items), at_once):
         chunk = items[start : start + at_once]
-        rows += db.all(f"{sql} ({marks(len(chunk))})", *parameters, *chunk)
+        if db.embedded or len(chunk) == 1:
+            rows += db.all(f"{sql} ({marks(len(chunk))})", *parameters, *chunk)
+        else:  # PostgreSQL may take a volume for small, and read all of it to filter by a list.
+            listed = f"unnest(ARRAY[{marks(len(chunk))}]) AS listed (listed_item)"
+            each = f"LATERAL ({sql} (listed_item) OFFSET 0) AS found"
+            rows += db.all(f"SELECT found.* FROM {listed}, {each}", *chunk, *parameters)
     return rows

@@ -13,16 +13,7 @@ _STEP = 64
 """Lists are filled up to a multiple of this, so that few statements have to be prepared."""
 
 
-def _visible(table: str) -> str:
-    return f"{table}.volume = ? AND {table}.born <= ? AND {table}.died > ?"
-
-
 _COLUMNS = "i.inode, mode, size, length, extent, extent_offset"
-_FROM_ENTRY = (
-    "entries AS e CROSS JOIN inodes AS i LEFT JOIN slices AS s"
-    f" ON {_visible('s')} AND s.inode = i.inode AND start = 0"
-    f" WHERE {_visible('e')} AND {_visible('i')} AND i.inode = e.inode"
-)
 
 
 def find(tx: Transaction, parents: Sequence[int], names: Sequence[bytes]) -> list[Head | None]:
@@ -32,24 +23,48 @@ def find(tx: Transaction, parents: Sequence[int], names: Sequence[bytes]) -> lis
     # sqlite3 binds a bytearray at once, and looks for an adapter of each `bytes`.
     pairs[: 2 * count : 2], pairs[1 : 2 * count : 2] = parents, map(bytearray, names)
     found: list[Head | None] = [None] * count
-    for row in tx.db.all(_find_query(padded), *pairs, *tx.view * 3):
+    for row in tx.db.all(_find_query(padded, tx.db.embedded), *pairs, *tx.view * 3):
         found[row[0]] = row[1:]
     return found
 
 
 def page(tx: Transaction, parent: int, after: bytes, limit: int) -> list[tuple[bytes, Head]]:
     query = (
-        f"SELECT name, {_COLUMNS} FROM {_FROM_ENTRY}"
-        " AND e.parent = ? AND name > ? ORDER BY name LIMIT ?"
+        f"SELECT name, {_COLUMNS} FROM (SELECT name, inode FROM entries AS e"
+        f" WHERE parent = ? AND name > ? AND {_visible('e')} ORDER BY name LIMIT ?) AS e"
+        f" {_from_entry(tx.db.embedded)} ORDER BY name"
     )
-    return [(row[0], row[1:]) for row in tx.db.all(query, *tx.view * 3, parent, after, limit)]
+    rows = tx.db.all(query, parent, after, *tx.view, limit, *tx.view * 2)
+    return [(row[0], row[1:]) for row in rows]
 
 
 @functools.cache
-def _find_query(count: int) -> str:
+def _find_query(count: int, embedded: bool) -> str:
     values = ", ".join(f"({number}, ?, ?)" for number in range(count))
+    entry = _look_up("entries", "e.parent = asked.parent AND e.name = asked.name", embedded)
     return (
         f"WITH asked (number, parent, name) AS (VALUES {values})"
-        f" SELECT number, {_COLUMNS} FROM asked CROSS JOIN {_FROM_ENTRY}"
-        " AND e.parent = asked.parent AND e.name = asked.name"
+        f" SELECT number, {_COLUMNS} FROM asked {entry} {_from_entry(embedded)}"
     )
+
+
+def _from_entry(embedded: bool) -> str:
+    inode = _look_up("inodes", "i.inode = e.inode", embedded)
+    first_slice = _look_up("slices", "s.inode = i.inode AND start = 0", embedded, optional=True)
+    return f"{inode} {first_slice}"
+
+
+def _look_up(table: str, key: str, embedded: bool, optional: bool = False) -> str:
+    """Join one row by its key, under the table's initial, in a way that no planner reorders.
+
+    Left to itself, PostgreSQL takes a volume for small and reads all of its rows.
+    """
+    alias, condition = table[0], f"{key} AND {_visible(table[0])}"
+    if embedded:
+        return f"{'LEFT' if optional else 'CROSS'} JOIN {table} AS {alias} ON {condition}"
+    row = f"SELECT * FROM {table} AS {alias} WHERE {condition} LIMIT 1"
+    return f"{'LEFT ' * optional}JOIN LATERAL ({row}) AS {alias} ON true"
+
+
+def _visible(alias: str) -> str:
+    return f"{alias}.volume = ? AND {alias}.born <= ? AND {alias}.died > ?"
