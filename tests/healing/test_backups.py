@@ -9,6 +9,7 @@ from nvstore.protocol.upkeep import Check
 from nvstore_daemon.meta.config import MetaConfig, UpkeepConfig
 from nvstore_daemon.meta.restore import restore
 from tests.healing.rig import fill
+from tests.postgres import sqlite_only
 from tests.simulation.network import Fault
 from tests.simulation.runner import simulated
 
@@ -103,6 +104,7 @@ async def test_deleted_data_goes_when_the_last_backup_that_names_it_runs_out(sim
     assert not sim.stored_keys()
 
 
+@sqlite_only
 @simulated
 async def test_the_schedule_keeps_recent_backups_and_says_when_it_fails(sim, tmp_path):
     (directory := tmp_path / "backups").mkdir()
@@ -123,6 +125,7 @@ async def test_the_schedule_keeps_recent_backups_and_says_when_it_fails(sim, tmp
     assert await (await sim.client()).files() == files
 
 
+@sqlite_only
 @simulated
 async def test_a_restore_that_is_refused_changes_nothing(sim):
     backup = await back_up(sim)

@@ -9,6 +9,7 @@ import pytest
 
 from nvstore.base.units import MIB
 from tests.command_line import CommandLine
+from tests.postgres import sqlite_only
 from tests.rig import eventually
 
 
@@ -39,6 +40,7 @@ def test_four_plus_two_is_lean_is_healed_by_scrub_and_outlives_any_two_nodes(own
     assert "Nothing is lost" in cli("fsck")
 
 
+@sqlite_only
 def test_a_dead_drive_a_whole_host_and_the_database_are_replaced(own_cluster):
     cluster = own_cluster(size="64M")
     cli, directory = CommandLine(cluster.path), cluster.directory

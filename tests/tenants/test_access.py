@@ -14,7 +14,7 @@ from nvstore.base.errors import AccessDenied, Error, NotFound, NotPermitted, Rea
 from nvstore.base.units import KIB
 from nvstore.protocol import files, grants
 from nvstore.protocol.checkpoints import DeleteCheckpoint
-from nvstore.protocol.extents import RANGE, Get, GetMany, Put, make_key
+from nvstore.protocol.extents import RANGE, Get, GetMany, Put, PutMany, make_key
 from nvstore.protocol.frames import Origin
 from nvstore.protocol.leases import CloseLease, OpenLease, Renew
 from nvstore.protocol.limits import ROOT_INODE
@@ -26,7 +26,7 @@ from nvstore_daemon.meta.ops.tenancy import RULES
 from tests.simulation.cluster import VOLUME
 from tests.simulation.runner import simulated
 
-AT_A_DAEMON = {Put, Get, GetMany}
+AT_A_DAEMON = {Put, PutMany, Get, GetMany}
 AT_A_MOUNT = {kind for kind in REQUESTS.values() if kind.__module__.endswith(".control")}
 
 
@@ -124,7 +124,8 @@ async def test_a_daemon_gives_nothing_for_a_key_without_its_grant(sim):
     (extent,) = (await client.call(files.GetMap(inode, 0, 1))).maps[0].extents
     copy = extent.copies[0]
     node = client.fs.devices.by_id[copy.device].node
-    write_grant = (await (await sim.client("other", token=stranger)).call(GetDeviceMap())).grant
+    outsider = await sim.client("other", token=stranger)
+    write_grant = (await outsider.call(GetDeviceMap())).grant
     await trio.sleep(1.1)
 
     async def get(token, block, grant):
@@ -148,6 +149,13 @@ async def test_a_daemon_gives_nothing_for_a_key_without_its_grant(sim):
     put = Put(copy.device, key, key, 0, block_checksums([block], key, 0), grant=write_grant)
     with pytest.raises(AccessDenied, match="no grant"):
         await daemon.call(put, payload=[block])
+    own_key = make_key(outsider.fs.lease.granted.lease, 99)
+    own = Put(
+        copy.device, own_key, own_key, 0, block_checksums([block], own_key, 0), 0, write_grant
+    )
+    with pytest.raises(AccessDenied, match="no grant"):
+        await daemon.call(PutMany((own, put)), payload=[block, block])
+    await daemon.call(PutMany((own,)), payload=[block])
 
 
 @simulated(nodes=3, layout="2+1")
