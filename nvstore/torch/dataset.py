@@ -3,6 +3,7 @@
 import contextlib
 import logging
 from collections.abc import Callable, Iterable, Sequence
+from random import Random
 from typing import Any, Literal
 
 import torch.utils.data
@@ -11,7 +12,7 @@ from nvstore.api.directory import Directory
 from nvstore.api.places import Place, in_volume
 from nvstore.api.reading import Errors
 from nvstore.api.shared import AnyCluster, shared_cluster
-from nvstore.base.errors import AlreadyExists, Error, InvalidArgument, NotFound
+from nvstore.base.errors import AlreadyExists, Error, InvalidArgument, NotFound, Unavailable
 from nvstore.torch.sites import AnyPlace, parse
 from nvstore.torch.stream import Stream
 
@@ -19,13 +20,16 @@ log = logging.getLogger(__name__)
 
 Transform = Callable[[str, bytes], Any]
 
+_STAND_INS = 16
+
 
 class Dataset(torch.utils.data.Dataset[Any]):
     """The files below a directory, in the byte order of their paths.
 
     A sample is `transform(path, data)`, or the file's bytes. With `snapshot`, that snapshot of the
     volume is read, and taken first if there is none. A snapshot cannot be deleted while a Dataset
-    of it is open. With `errors="skip"`, a batch leaves out, and logs, what cannot be read.
+    of it is open. With `errors="skip"`, a file that cannot be read is logged and another takes its
+    place, since ranks that get different numbers of batches would wait for each other for ever.
     """
 
     def __init__(
@@ -64,7 +68,7 @@ class Dataset(torch.utils.data.Dataset[Any]):
         return len(self.paths)
 
     def __getitem__(self, number: int) -> Any:
-        return self.samples([number], self.paths.read([number]))[0]
+        return self.samples([number], self.paths.read([number], errors=self.errors))[0]
 
     def __getitems__(self, numbers: Sequence[int]) -> list[Any]:
         """DataLoader calls this for a whole batch."""
@@ -98,7 +102,17 @@ class Dataset(torch.utils.data.Dataset[Any]):
         found = []
         for number, data in zip(numbers, fetched, strict=True):
             if isinstance(data, Error):
-                log.warning("skipped a sample of %s: %s", self.place, data)
-            else:
-                found.append(self.transform(self.paths[number], data) if self.transform else data)
+                number, data = self._stand_in(number, data)
+            found.append(self.transform(self.paths[number], data) if self.transform else data)
         return found
+
+    def _stand_in(self, number: int, error: Error) -> tuple[int, bytes]:
+        others = Random(int(number))  # Not neighbours, which share extents and are lost together.
+        for other in others.sample(range(len(self)), min(len(self), _STAND_INS)):
+            if isinstance(error, Unavailable):
+                break
+            if isinstance(data := self.paths.read([other], errors="return")[0], bytes):
+                log.warning("skipped a sample of %s: %s", self.place, error)
+                return other, data
+            error = data if isinstance(data, Unavailable) else error
+        raise error

@@ -102,9 +102,14 @@ def test_an_unreadable_sample_is_named_or_skipped(volume, place, caplog):
     volume.remove("/set/0/001.txt")
     with pytest.raises(FileNotFoundError, match=r"/set/0/001\.txt"):
         batches(strict.stream())
-    assert batches(lenient, batch_size=3)[0] == [0, 2]
-    assert len(list(lenient.stream())) == COUNT - 1
+    first, stand_in, third = batches(lenient, batch_size=3)[0]
+    assert (first, third, int(lenient[1])) == (0, 2, stand_in) and stand_in != 1
+    streamed = list(map(int, lenient.stream()))
+    assert (len(streamed), set(streamed)) == (COUNT, set(range(COUNT)) - {1})
     assert "/set/0/001.txt" in caplog.text
+    volume.rename("/set", "/gone")
+    with pytest.raises(FileNotFoundError, match=r"/set/0/001\.txt"):
+        lenient[1]
 
 
 def test_a_wrong_place_or_option_is_one_clear_error(cluster, volume, place, tmp_path):
