@@ -130,3 +130,15 @@ async def test_a_token_reads_and_writes_in_batches_only_what_its_user_may(sim):
     # A grant shows whole blocks, so the two files must not share one.
     starts = sim.query("SELECT extent_offset FROM slices WHERE length IN (9, 11) ORDER BY 1")
     assert starts == [(0,), (4096,)]
+
+
+@simulated
+async def test_replaced_files_that_keep_different_modes_share_no_block(sim):
+    client, files = await sim.client(), {"public": b"for all", "secret": b"for one"}
+    await client.write_many(files)
+    await client.call(SetAttr((await client.stat("secret")).inode, mode=0o600))
+    await client.write_many(files)
+    assert await client.files() == files
+    assert (await client.stat("secret")).mode & 0o777 == 0o600
+    await sim.until(lambda: sim.count("slices") == 2)
+    assert len(set(sim.query("SELECT extent, extent_offset / 4096 FROM slices"))) == 2

@@ -3,6 +3,7 @@
 import operator
 import stat
 
+from nvstore.base.checksum import BLOCK_BYTES
 from nvstore.base.errors import AlreadyExists, InvalidArgument
 from nvstore.protocol.files import NOW_NS, Attr, Create, MakeDirectories
 from nvstore.protocol.packs import MAX_PACKED_DIRECTORIES, MAX_PACKED_FILES, PackedFile, WriteMany
@@ -73,7 +74,7 @@ def _write_into(
     del tx.changed_attrs[first.inode]
     replaced = _remove_old(tx, directory, list(named))
     like = dict(zip(_FIELDS, operator.attrgetter(*_FIELDS)(first), strict=True))
-    rows, slices = [], []
+    rows, slices, readers = [], [], dict[tuple[int, int], object]()
     for inode, (name, file) in enumerate(named.items(), first.inode):
         own = like | {"inode": inode, "size": file.size_bytes, "stored_bytes": file.size_bytes}
         if file.mode:
@@ -86,6 +87,8 @@ def _write_into(
             own["mtime_ns"] = file.mtime_ns
         rows.append(tuple(own.values()))
         if file.size_bytes:
+            if replaced:
+                _claim_edges(readers, file, (own["mode"], own["uid"], own["gid"]))
             extent = request.extents[file.extent].id
             slices.append((inode, 0, file.size_bytes, extent, file.extent_offset))
     INODES.put(tx, rows)
@@ -93,6 +96,13 @@ def _write_into(
     SLICES.put(tx, slices)
     directory = inodes.require(tx, directory.inode)
     inodes.update(tx, directory, size=directory.size + len(named), mtime_ns=tx.now_ns)
+
+
+def _claim_edges(readers: dict[tuple[int, int], object], file: PackedFile, own: object) -> None:
+    """A grant shows whole blocks, and the client could not know what these files inherit."""
+    for offset in (file.extent_offset, file.extent_offset + file.size_bytes - 1):
+        if readers.setdefault((file.extent, offset // BLOCK_BYTES), own) != own:
+            raise InvalidArgument("files that different users may read cannot share a block")
 
 
 def _remove_old(tx: Transaction, directory: Attr, wanted: list[bytes]) -> dict[bytes, Attr]:
