@@ -104,7 +104,7 @@ class BufferPool:
 
     def write_off(self, buffer: memoryview) -> None:
         """Like `give`, for a buffer that the kernel may still read, and so is never reused."""
-        self.budget.give(len(memoryview(buffer.obj)))
+        self.budget.give(capacity_bytes(buffer))
 
     def _lend(self, size_bytes: int) -> memoryview:
         capacity = _size_class(size_bytes)
@@ -115,6 +115,11 @@ class BufferPool:
             while idle and self._idle_bytes > self.budget.free_bytes:
                 self._idle_bytes -= len(idle.pop())
         return aligned(capacity)[:size_bytes]
+
+
+def capacity_bytes(buffer: memoryview) -> int:
+    """What one of a pool's buffers takes of its budget."""
+    return len(memoryview(buffer.obj))
 
 
 def _size_class(size_bytes: int) -> int:

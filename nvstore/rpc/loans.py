@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import trio
 
-from nvstore.base.buffers import Budget, BufferPool, Bytes
+from nvstore.base.buffers import Budget, BufferPool, Bytes, capacity_bytes
 from nvstore.rpc.framing import FramedStream
 
 RECEIPT_S = 0.25
@@ -21,7 +21,7 @@ class Loans:
         self._receipts: dict[int, trio.Event] = {}
 
     def allow(self, payload: Sequence[Bytes], borrowed: Sequence[memoryview]) -> bool:
-        fits = 0 < sum(map(len, borrowed)) <= self._lendable.free_bytes
+        fits = 0 < sum(map(capacity_bytes, borrowed)) <= self._lendable.free_bytes
         return fits and self._frames.gains_by_lending(payload)
 
     async def send(
@@ -29,7 +29,7 @@ class Loans:
     ) -> None:
         """Call straight after `allow`. What is left in `borrowed` may go back to the pool."""
         receipt = self._receipts[number] = trio.Event()
-        await self._lendable.take(size_bytes := sum(map(len, borrowed)))
+        await self._lendable.take(size_bytes := sum(map(capacity_bytes, borrowed)))
         try:
             await self._frames.send(frame, payload, lent=True)
             with trio.move_on_after(RECEIPT_S):

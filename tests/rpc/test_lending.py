@@ -20,7 +20,7 @@ from nvstore.rpc.framing import FramedStream
 from nvstore.rpc.gate import Pass
 from tests.rpc.rig import POOL_BYTES, Rig
 
-DATA = os.urandom(256 * KIB)
+DATA = os.urandom(260 * KIB)
 
 
 @pytest.fixture
@@ -75,7 +75,7 @@ async def test_payloads_are_copied_when_no_pipe_can_be_had(rig):
     resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
     try:
         with trio.fail_after(20):
-            await rig.round_trip(data=DATA * 16)
+            await rig.round_trip(data=DATA * 15)
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
