@@ -17,6 +17,7 @@ SUITES = {
     "million": ("batches", "run_million"),
     "epoch": ("epoch", "run"),
     "scaling": ("scaling", "run"),
+    "costs": ("costs", "run"),
     "pytorch": ("pytorch", "run"),
     "ranks": ("ranks", "run"),
     "healing": ("healing", "run"),

@@ -28,12 +28,12 @@ _FILLER = os.urandom(_FILE_BYTES - 8)
 def run(bench: Bench) -> list[Row]:
     with bench.cluster() as cluster, bench.scratch() as directory:
         write_file(plain := Path(directory, "disk"), noise(-(-FILES * _FILE_BYTES // MIB) * MIB))
-        files = _Files(cluster, FILES)
+        files = Files(cluster, FILES)
         dataset = files.dataset()
         found = bench.alternate(
             disk=lambda: {"rate": random_reads(plain)},
             live=lambda: files.rate(files.read_live),
-            loader=lambda: files.rate(partial(_read_by_loader, dataset)),
+            loader=lambda: files.rate(partial(read_by_loader, dataset)),
             stream=lambda: files.rate(partial(_read_by_stream, dataset)),
         )
     disk, live, loader, stream = (figures["rate"] for figures in found.values())
@@ -60,7 +60,7 @@ def _costs(bench: Bench, count: int) -> Figures:
     with bench.cluster() as cluster:
         daemons = {"the metadata server": "meta1", "a storage daemon": "node1"}
         idle_mib = {name: peak_mib(cluster.pid(name)) for name in daemons.values()}
-        files, datasets = _Files(cluster, count), list[Dataset]()
+        files, datasets = Files(cluster, count), list[Dataset]()
         taken_s = {
             "`write_many`": files.write_s,
             "`read_many`": seconds(files.read_live),
@@ -75,7 +75,7 @@ def _costs(bench: Bench, count: int) -> Figures:
     return {name: cost / count for name, cost in costs.items()}
 
 
-class _Files:
+class Files:
     def __init__(self, cluster: LocalCluster, count: int) -> None:
         self._cluster, self._count = cluster, count
         self._volume = cluster.new_volume(copies=2)
@@ -100,7 +100,7 @@ def _path(number: int) -> str:
     return f"/set/{number // _DIRECTORY_FILES:04}/{number:07}.bin"
 
 
-def _read_by_loader(dataset: Dataset) -> None:
+def read_by_loader(dataset: Dataset) -> None:
     _take(DataLoader(dataset, _CALL_FILES, shuffle=True, collate_fn=list), len(dataset))
 
 

@@ -23,7 +23,7 @@ from nvstore.protocol.tables import FileTable, LocateMany, Status
 
 Errors = Literal["raise", "return"]
 
-_BATCH_FILES = 256
+_BATCH_FILES = 384
 _KNOWN_BATCH_FILES = 512
 _BATCHES_AT_ONCE = 4
 _SINGLES_AT_ONCE = 8

@@ -21,6 +21,8 @@ from nvstore.rpc.client import Channel, Endpoint
 R = TypeVar("R")
 
 _MAP_LIFE_S = 2.0
+_MAP_LIFE_FOR_EACH_S = 0.06
+"""A larger map costs the server more to send, and so is kept longer."""
 _MAP_REST_S = 0.1
 _GRANT_S = 60.0
 _REQUEST_S = 30.0
@@ -77,6 +79,7 @@ class Devices:
         self._reported: dict[Key, float] = {}
         """Copies found missing or damaged, and when the server was last told of each."""
         self._fetched_at = float("-inf")
+        self._life_s = _MAP_LIFE_S
         self._fetching = trio.Lock()
         self._fetch_queued = False
 
@@ -88,6 +91,7 @@ class Devices:
                 self.by_id = {device.id: device for device in self.map.devices}
                 self._distances = self._measure_distances()
                 self._ranks.clear()
+                self._life_s = max(_MAP_LIFE_S, len(self.by_id) * _MAP_LIFE_FOR_EACH_S)
                 self._fetched_at = trio.current_time()
 
     async def prepare(self, size_bytes: int = 0, operations: int = 0) -> None:
@@ -97,7 +101,7 @@ class Devices:
         """
         if not self.by_id or (self.map.grant and trio.current_time() - self._fetched_at > _GRANT_S):
             await self.refresh()
-        elif trio.current_time() - self._fetched_at > _MAP_LIFE_S and not self._fetch_queued:
+        elif trio.current_time() - self._fetched_at > self._life_s and not self._fetch_queued:
             self._fetch_queued = True
             self._nursery.start_soon(self._refresh_quietly)
         if operations and (self.map.bytes_per_s or self.map.operations_per_s):
