@@ -16,7 +16,7 @@ from nvstore.base.errors import Error, InvalidArgument, NotFound, at_path
 from nvstore.base.tasks import for_each
 from nvstore.base.text import quoted
 from nvstore.extents.batches import Found
-from nvstore.extents.tables import fetch_files
+from nvstore.extents.tables import fetch_files, learn_moves
 from nvstore.fs.filesystem import FileSystem
 from nvstore.protocol.limits import MAX_PATH_BYTES
 from nvstore.protocol.tables import FileTable, LocateMany, Status
@@ -96,6 +96,8 @@ class Reading:
                 await filesystem.settle(inode)
             located = await filesystem.lease.call(request)
         table, failed, results = located.table, list[int](), self.results
+        if self.table:
+            learn_moves(self.table, map(self.rows.__getitem__, numbers), table)
         rows = list(range(len(wanted)))
         found = await fetch_files(filesystem.devices, table, rows, self.mutable)
         for number, data, status in zip(numbers, found, table.statuses, strict=True):

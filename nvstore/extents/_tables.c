@@ -168,14 +168,16 @@ static PyObject *plan(PyObject *module, PyObject *args)
 {
     struct planner planner = {0};
     PyObject *wanted, *result = NULL;
-    if (!PyArg_ParseTuple(args, "y#y#y#y#O!O", &planner.parts.data, &planner.parts.size,
+    Py_buffer copies; /* Of an index, a bytearray. */
+    if (!PyArg_ParseTuple(args, "y#y#y#y*O!O", &planner.parts.data, &planner.parts.size,
                           &planner.sources.data, &planner.sources.size, &planner.copy_starts.data,
-                          &planner.copy_starts.size, &planner.copies.data, &planner.copies.size,
-                          &PyList_Type, &wanted, &planner.burden_of))
+                          &planner.copy_starts.size, &copies, &PyList_Type, &wanted,
+                          &planner.burden_of))
         return NULL;
+    planner.copies = (struct column){copies.buf, copies.len};
     size_t room = 0;
     if (!(planner.filling = PyDict_New()))
-        return NULL;
+        goto done;
     for (Py_ssize_t slot = 0; slot < PyList_GET_SIZE(wanted); slot++) {
         size_t number = PyLong_AsSize_t(PyList_GET_ITEM(wanted, slot));
         if (number >= (size_t)planner.parts.size / sizeof(struct range)) {
@@ -208,7 +210,8 @@ done:
             Py_XDECREF(held[n]);
     }
     PyMem_Free(planner.requests);
-    Py_DECREF(planner.filling);
+    Py_XDECREF(planner.filling);
+    PyBuffer_Release(&copies);
     return result;
 }
 

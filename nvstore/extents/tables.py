@@ -1,7 +1,9 @@
 """Reading the files of a table, in one request to each device unless that would be too large."""
 
 from array import array
+from collections.abc import Iterable, Iterator
 from functools import partial
+from typing import cast
 
 from nvstore.base.checksum import BLOCK_BYTES
 from nvstore.base.errors import Unreachable
@@ -10,7 +12,7 @@ from nvstore.extents import _tables
 from nvstore.extents.batches import Batch, Found
 from nvstore.extents.devices import UNTRUSTED, Devices
 from nvstore.protocol.extents import DeviceId
-from nvstore.protocol.tables import FileTable
+from nvstore.protocol.tables import COPY, SOURCE_BYTES, FileTable
 
 _REQUESTS_AT_ONCE = 256
 
@@ -36,13 +38,37 @@ class TableBuilder:
         return len(self._statuses) - len(table.statuses)
 
     def finish(self) -> FileTable:
-        columns = (self._part_starts, self._parts, self._sources, self._copy_starts, self._copies)
-        part_starts, parts, sources, copy_starts, copies = map(bytes, columns)
+        """Its copies stay writable, for `learn_moves`."""
+        columns = (self._part_starts, self._parts, self._sources, self._copy_starts)
+        part_starts, parts, sources, copy_starts = map(bytes, columns)
+        copies = cast("bytes", self._copies)
         return FileTable(bytes(self._statuses), part_starts, parts, sources, copy_starts, copies)
 
 
 def _continue(starts: "array[int]", more: bytes) -> None:
     starts.extend(map(starts[-1].__add__, _numbers(more)[1:]))
+
+
+def learn_moves(table: FileTable, rows: Iterable[int], newer: FileTable) -> None:
+    """Give these rows of a built table the copies that a newer one has of the same shards."""
+    current = {
+        name: newer.copies[span]
+        for name, span in _sources_of(newer, range(len(newer.statuses)))
+        if span.start < span.stop
+    }
+    for name, span in _sources_of(table, rows):
+        if copies := current.get(name):
+            room = span.stop - span.start
+            memoryview(table.copies)[span] = (copies * (room // COPY.size))[:room]
+
+
+def _sources_of(table: FileTable, rows: Iterable[int]) -> Iterator[tuple[bytes, slice]]:
+    """Yield each source of these rows, and where its copies are."""
+    part_starts, parts = _numbers(table.part_starts), _numbers(table.parts)
+    copy_starts = _numbers(table.copy_starts)
+    for source in {parts[3 * n] for r in rows for n in range(part_starts[r], part_starts[r + 1])}:
+        name = table.sources[source * SOURCE_BYTES : (source + 1) * SOURCE_BYTES]
+        yield name, slice(copy_starts[source] * COPY.size, copy_starts[source + 1] * COPY.size)
 
 
 async def fetch_files(

@@ -93,6 +93,21 @@ async def test_an_index_outlives_every_device_that_it_names(sim, code):
     assert await read() == files
 
 
+@simulated(nodes=4, repair_after_s=1.0)
+async def test_an_index_asks_only_once_for_copies_that_have_moved(sim):
+    files = await fill(sim, await sim.client(), 60)
+    read = await indexed(sim)
+    inode = (await (await sim.client()).stat("d0/0")).inode
+    for node, _ in sim.copies_of(inode):
+        await sim.kill(node)
+        await sim.until(lambda node=node: node not in dict(sim.copies_of(inode)), 60)
+    locates = sim.network.record(LocateMany)
+    assert await read() == files
+    assert locates
+    locates.clear()
+    assert (await read(), locates) == (files, [])
+
+
 @simulated
 async def test_a_slow_daemon_delays_one_batch_a_little_and_the_next_not_at_all(sim):
     client = await sim.client()

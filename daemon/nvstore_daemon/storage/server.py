@@ -9,7 +9,7 @@ from typing import Any
 import trio
 
 from nvstore.base.address import Address
-from nvstore.base.checksum import BLOCK_BYTES, CHECKSUM_BYTES, blocks_for
+from nvstore.base.checksum import BLOCK_BYTES, CHECKSUM_BYTES
 from nvstore.base.errors import CopyMissing, Corrupt, DeviceFailed, Error, InvalidArgument
 from nvstore.base.text import printable
 from nvstore.metrics import traffic
@@ -37,7 +37,7 @@ from nvstore_daemon.storage.disk import DirectDisk, Disk
 from nvstore_daemon.storage.format.records import MAX_COPY_BLOCKS, MAX_TAG
 from nvstore_daemon.storage.inspection import Inspector
 from nvstore_daemon.storage.rebuilding import Rebuilder
-from nvstore_daemon.storage.store import Store
+from nvstore_daemon.storage.salvage import get_around_failures
 from nvstore_daemon.storage.tenants import Tenants
 
 log = logging.getLogger(__name__)
@@ -168,21 +168,7 @@ async def _get_many(devices: Devices, tenants: Tenants, call: Call, request: Get
     call.reply_payload = [buffer]
     with contextlib.suppress(CopyMissing, Corrupt):
         return ManyBlocks(await store.get_many(keys, ranges, buffer))
-    return await _get_one_by_one(store, request, buffer)
-
-
-async def _get_one_by_one(store: Store, request: GetMany, rest: memoryview) -> ManyBlocks:
-    checksums, failed = [], []
-    for number, (key, offset, length) in enumerate(RANGE.iter_unpack(request.ranges)):
-        size_blocks = blocks_for(offset % BLOCK_BYTES + length)
-        into, rest = rest[: size_blocks * BLOCK_BYTES], rest[size_blocks * BLOCK_BYTES :]
-        try:
-            checksums.append(await store.get(request.keys[key], offset // BLOCK_BYTES, into))
-        except (CopyMissing, Corrupt):
-            into[:] = bytes(len(into))  # The buffer still holds somebody else's blocks.
-            checksums.append(bytes(size_blocks * CHECKSUM_BYTES))
-            failed.append(number)
-    return ManyBlocks(b"".join(checksums), tuple(failed))
+    return await get_around_failures(store, request, buffer)
 
 
 def _check_keys(keys: Sequence[Key]) -> None:
