@@ -16,7 +16,7 @@ from pathlib import Path
 
 from nvstore.base.cluster_file import ClusterFile, locate
 from nvstore.base.config import ConfigFile
-from nvstore.base.errors import BadConfig, NotFound
+from nvstore.base.errors import BadConfig, Error, NotFound
 from nvstore.base.text import printable, quoted
 
 _BOOT_S = 60
@@ -71,34 +71,52 @@ class Owner:
                 os.chown(entry, self.uid, self.gid, follow_symlinks=False)
 
     def take_devices(self, paths: Sequence[Path], cluster_id: bytes) -> list[str]:
-        """Return why any was left out. Drives that are no longer listed go back to root."""
+        """Return why any was left out."""
         while not all(map(os.path.exists, paths)) and time.monotonic() < _BOOT_S:
             time.sleep(0.2)
-        taken, problems = set(), []
+        problems = []
         for path in paths:
             try:
-                taken.add(self._take_device(path, cluster_id))
+                self._take_device(path, cluster_id)
             except OSError as error:
                 cause = re.sub(r"^cannot \w+ /proc/self/fd/\d+: ", "", str(error.strerror))
                 problems.append(f"{printable(path)} is left out: {cause}")
+        return problems
+
+    def return_drives(self, config: Path, cluster_id: bytes) -> None:
+        """Give root the drives that neither this config lists, nor a daemon's beside it."""
+        kept = set()
+        for path in {
+            config,
+            *config.parent.glob("storage@*.toml"),
+            config.with_name("storage.toml"),
+        }:
+            try:
+                file = ConfigFile(path, None)
+                devices = file.get_list("devices", file.beside)
+            except Error:
+                if path.exists():  # Its daemon may be running, and its drives are not known.
+                    return
+                continue
+            for device in devices:
+                with contextlib.suppress(OSError):
+                    if path == config:
+                        _check_device(device, cluster_id)
+                    kept.add(device.stat().st_rdev)
         for drive in Path("/dev").iterdir():
             with contextlib.suppress(FileNotFoundError):
                 status = drive.lstat()
                 ours = stat.S_ISBLK(status.st_mode) and status.st_uid == self.uid
-                if ours and status.st_rdev not in taken:
+                if ours and status.st_rdev not in kept:
                     os.chown(drive, 0, -1)
-        return problems
 
-    def _take_device(self, path: Path, cluster_id: bytes) -> int:
-        from nvstore_daemon.storage.provision import check_device
-
+    def _take_device(self, path: Path, cluster_id: bytes) -> None:
         # Held by descriptor, so that the path cannot lead elsewhere between check and change.
         descriptor = os.open(path, os.O_PATH)
         try:
             held = Path(f"/proc/self/fd/{descriptor}")
-            check_device(held, cluster_id)
+            _check_device(held, cluster_id)
             os.chown(held, self.uid, -1)
-            return held.stat().st_rdev
         finally:
             os.close(descriptor)
 
@@ -106,6 +124,12 @@ class Owner:
         status = directory.stat()
         shift = 6 if status.st_uid == self.uid else 3 if status.st_gid == self.gid else 0
         return status.st_mode >> shift & 0o7 == 0o7
+
+
+def _check_device(path: Path, cluster_id: bytes) -> None:
+    from nvstore_daemon.storage.provision import check_device
+
+    check_device(path, cluster_id)
 
 
 def sandbox_problem(path: Path) -> str:

@@ -95,6 +95,30 @@ def test_a_service_has_its_own_devices_and_places_alone(host):
     eventually(lambda: list(host.path("/srv/backups").glob("meta-*.backup")))
 
 
+def test_further_storage_daemons_of_a_host_keep_each_others_drives(host, plug_in):
+    further, config = "nvstore-storage@b.service", "/etc/nvstore/storage@b.toml"
+    plug_in(host, "/dev/other")
+    owners = "stat -c %U /dev/ours /dev/other"
+    host.write(config, 'node = "one"\ndevices = "/dev/other"\nlisten = "0.0.0.0:7431"\n')
+    host.run("nvstore device format /dev/other; nvstore systemd install --now")
+    try:
+        assert host.run(f"systemctl is-enabled {further}") == "enabled\n"
+        for unit in (STORAGE, further):
+            host.run(f"systemctl restart {unit}")
+            assert host.run(owners).split() == ["nvstore", "nvstore"]
+        eventually(lambda: "/dev/other" in host.run("nvstore device list"))
+        assert further in host.show(STORAGE, "After")
+        host.run("touch '/etc/nvstore/storage@a b.toml'")
+        assert "no unit can be named" in host.run("nvstore systemd install", status=1)
+        devices = json.loads(host.run("nvstore device list --json"))
+        (other,) = (device["id"] for device in devices if device["path"] == "/dev/other")
+        host.run(f"nvstore device drain {other}; nvstore device remove {other} --yes")
+    finally:
+        host.run(f"systemctl disable --now {further}; rm /etc/nvstore/storage@*")
+    host.run(f"systemctl restart {STORAGE}")
+    assert host.run(owners).split() == ["nvstore", "root"]
+
+
 def test_the_journal_gets_priorities_and_no_secret(host):
     complaints = messages(host, "-u", STORAGE, "-p", "err")
     assert "/dev/blank is left out" in complaints
@@ -206,6 +230,14 @@ def test_an_install_keeps_what_was_disabled_and_uninstall_leaves_only_the_config
         assert "out of the image" in host.run("nvstore systemd install --root /image", status=1)
 
         host.run("nvstore cluster init --meta 127.0.0.1 --tls; nvstore systemd install --now")
+        host.run("""
+            nvstore device format /srv/image --size 64M
+            nvstore node add two --device /srv/image --output /etc/nvstore/storage@a.toml
+            nvstore systemd install --now
+            nvstore volume create data --copies 1
+            nvstore cp /etc/passwd data:/file
+            rm /etc/nvstore/storage@a.toml
+        """)
         pid = host.show(META, "MainPID")
         host.run(f"nvstore systemd uninstall; test ! -e /proc/{pid}")
         assert host.run("find /etc /sbin -name '*nvstore*'") == "/etc/nvstore\n"

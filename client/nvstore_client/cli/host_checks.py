@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from nvstore.api.places import find_mounts
-from nvstore.base.cluster_file import locate
+from nvstore.base.cluster_file import DEFAULT_PATH, locate
 from nvstore.base.errors import Error
 from nvstore_client.cli import nvstored, units
 from nvstore_client.cli.findings import Finding, Verdict
@@ -34,20 +34,21 @@ def _check_configs() -> Iterator[Finding]:
         directory = locate().parent
     except Error:
         return
-    for role in units.DAEMONS:
-        if os.path.exists(path := directory / f"{role}.toml"):
+    for daemon in units.daemons_in(directory):
+        if os.path.exists(path := directory / daemon.config.name):
             try:
-                verdict, detail = Verdict.OK, nvstored.run(role, "--config", path, "--check")
+                verdict, detail = Verdict.OK, nvstored.run(daemon.role, "--config", path, "--check")
             except Error as error:
                 verdict, detail = Verdict.FAIL, str(error)
-            yield Finding(f"{role} config", verdict, detail.strip())
+            yield Finding(f"{daemon.name} config", verdict, detail.strip())
 
 
 def _check_units() -> Iterator[Finding]:
     remedy = "run `nvstore systemd install`"
-    roles = [role for role in units.DAEMONS if os.path.exists(units.config_of(role))]
+    known = units.daemons_in(DEFAULT_PATH.parent)
+    configured = [daemon for daemon in known if os.path.exists(daemon.config)]
     if not (units.UNIT_DIRECTORY / units.TARGET).exists():
-        if roles:
+        if configured:
             yield Finding("units", Verdict.WARN, f"not installed; {remedy}")
         return
     try:
@@ -58,7 +59,7 @@ def _check_units() -> Iterator[Finding]:
         stale = [f.path for f in files if not f.path.exists() or f.path.read_text() != f.text]
         outdated = Finding("units", Verdict.WARN, f"{stale and stale[0]} is out of date; {remedy}")
         yield outdated if stale else Finding("units", Verdict.OK, "installed and up to date")
-    for name in (units.DAEMONS[role] for role in roles):
+    for name in (daemon.unit for daemon in configured):
         if (state := _ask_systemd("is-active", name)) != "active":
             yield Finding(name, Verdict.FAIL, f"is {state}; see `journalctl -u {name}`")
         elif {_ask_systemd("is-enabled", unit) for unit in (name, units.TARGET)} != {"enabled"}:

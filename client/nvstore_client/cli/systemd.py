@@ -40,10 +40,11 @@ def install(
     if now and not live:
         raise typer.BadParameter("--now needs a host on which systemd runs, and no --root")
     files = units.wanted(top)
-    configured = [r for r in units.DAEMONS if units.under(top, units.config_of(r)).exists()]
+    configured = units.configured(top)
     # Running this again must not enable what an operator has disabled since.
-    enabled = (*units.DAEMONS.values(), units.TARGET)
-    new = [name for name in enabled if not units.under(top, units.UNIT_DIRECTORY / name).exists()]
+    marks = {daemon.unit: daemon.drop_in for daemon in units.daemons(top)}
+    marks[units.TARGET] = units.UNIT_DIRECTORY / units.TARGET
+    new = [name for name, path in marks.items() if not units.under(top, path).exists()]
 
     _write(top, next(file for file in files if file.path == units.USER_FILE))
     _run("systemd-sysusers", f"--root={top}", str(units.under(top, units.USER_FILE)))
@@ -59,9 +60,10 @@ def install(
         _start(configured)
 
     if as_json:
-        print_json({"files": [file.path for file in files], "started": configured * now})
+        started = [daemon.name for daemon in configured] * now
+        print_json({"files": [file.path for file in files], "started": started})
     elif now and configured:
-        say(f"Installed the units. Running: {', '.join(units.DAEMONS[r] for r in configured)}.")
+        say(f"Installed the units. Running: {', '.join(one.unit for one in configured)}.")
     else:
         start = f" Start the daemons with: systemctl start {units.TARGET}" * bool(configured)
         say(f"Installed the units, the user {units.USER} and {units.MOUNT_HELPER}.{start}")
@@ -78,10 +80,11 @@ def uninstall(root: Root = "/", as_json: Json = False) -> None:
     links = [link for pattern in _ALL_UNITS for link in directory.glob(f"*.wants/{pattern}")]
     installed = [
         *(units.UNIT_DIRECTORY / name for name in units.UNITS),
-        *map(units.drop_in_of, units.DAEMONS),
         *(units.USER_FILE, units.MOUNT_HELPER, units.UNMOUNT_HELPER),
     ]
     found = [*links, *filter(os.path.lexists, (units.under(top, path) for path in installed))]
+    for daemon in map(units.Daemon, ("meta", "storage", "storage@?*")):
+        found += directory.glob(str(daemon.drop_in.relative_to(units.UNIT_DIRECTORY)))
     for path in found:
         path.unlink()
         if path.parent.name.startswith("nvstore"):
@@ -102,19 +105,19 @@ def _require_root(root: str) -> Path:
     return top
 
 
-def _require_reachable(configured: list[str]) -> None:
+def _require_reachable(configured: list[units.Daemon]) -> None:
     """Find now what would otherwise be a service that fails for ever with `Permission denied`."""
     if not configured:
         return
-    for role in configured:
-        nvstored.run(role, "--config", units.config_of(role), "--grant", units.USER)
+    for daemon in configured:
+        nvstored.run(daemon.role, "--config", daemon.config, "--grant", units.USER)
     if not _user_can(*nvstored.command("--version")):
         raise AccessDenied(
             f"the user {units.USER} cannot run nvstore with {printable(sys.executable)};"
             " install both under /opt, with the system's Python and a umask of 022"
         )
-    written = (path for role in configured for path in units.writable_paths(_HOST, role))
-    for path in (*map(units.config_of, configured), *written):
+    written = (path for daemon in configured for path in units.writable_paths(_HOST, daemon))
+    for path in (*(daemon.config for daemon in configured), *written):
         if path.exists() and not _user_can("test", "-e", str(path)):
             raise AccessDenied(
                 f"the user {units.USER} cannot reach {printable(path)};"
@@ -139,9 +142,8 @@ def _user_can(*command: str) -> bool:
     return done.returncode == 0
 
 
-def _start(configured: list[str]) -> None:
-    for role in configured:
-        name = units.DAEMONS[role]
+def _start(configured: list[units.Daemon]) -> None:
+    for name in (daemon.unit for daemon in configured):
         if subprocess.run(["systemctl", "start", name], capture_output=True).returncode:
             raise Error(f"{name} did not start, and will keep trying; see `journalctl -u {name}`")
     _run("systemctl", "start", units.TARGET)

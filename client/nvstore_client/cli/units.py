@@ -11,12 +11,16 @@ from nvstore.base.cluster_file import DEFAULT_PATH
 from nvstore.base.config import ConfigFile
 from nvstore.base.errors import InvalidArgument
 from nvstore.base.text import quoted
+from nvstore.protocol.limits import is_label
 from nvstore_client.cli import nvstored
 
 USER = "nvstore"
 TARGET = "nvstore.target"
-DAEMONS = {"meta": "nvstore-meta.service", "storage": "nvstore-storage.service"}
-UNITS = (*DAEMONS.values(), "nvstore-nbd@.service", TARGET)
+_STORAGE_TEMPLATE = "nvstore-storage@.service"
+UNITS = (
+    *("nvstore-meta.service", "nvstore-storage.service", _STORAGE_TEMPLATE),
+    *("nvstore-nbd@.service", TARGET),
+)
 UNIT_DIRECTORY = Path("/etc/systemd/system")
 USER_FILE = Path("/etc/sysusers.d/nvstore.conf")
 MOUNT_HELPER = Path("/sbin/mount.nvstore")
@@ -34,6 +38,49 @@ class File:
     mode: int = 0o644
 
 
+@dataclass(frozen=True, slots=True)
+class Daemon:
+    name: str
+    """`meta`, `storage` or `storage@NAME`."""
+
+    @property
+    def role(self) -> str:
+        return self.name.partition("@")[0]
+
+    @property
+    def unit(self) -> str:
+        return f"nvstore-{self.name}.service"
+
+    @property
+    def config(self) -> Path:
+        return DEFAULT_PATH.with_name(f"{self.name}.toml")
+
+    @property
+    def drop_in(self) -> Path:
+        return UNIT_DIRECTORY / f"{self.unit}.d" / "paths.conf"
+
+
+def daemons_in(directory: Path) -> list[Daemon]:
+    """Return the two that any host may have, and the further ones whose configs are there."""
+    further = sorted(path.stem for path in directory.glob("storage@*.toml"))
+    return list(map(Daemon, ["meta", "storage", *further]))
+
+
+def daemons(root: Path) -> list[Daemon]:
+    found = daemons_in(under(root, DEFAULT_PATH).parent)
+    for daemon in found[2:]:
+        if not is_label(daemon.name.partition("@")[2]):
+            raise InvalidArgument(
+                f"no unit can be named after {quoted(daemon.config)};"
+                " use letters, digits, '_', '.' and '-' after the '@'"
+            )
+    return found
+
+
+def configured(root: Path) -> list[Daemon]:
+    return [daemon for daemon in daemons(root) if os.path.exists(under(root, daemon.config))]
+
+
 def is_booted() -> bool:
     return Path("/run/systemd/system").is_dir()
 
@@ -45,35 +92,27 @@ def under(root: Path, path: Path) -> Path:
     return inside
 
 
-def config_of(role: str) -> Path:
-    return DEFAULT_PATH.with_name(f"{role}.toml")
-
-
-def drop_in_of(role: str) -> Path:
-    return UNIT_DIRECTORY / f"{DAEMONS[role]}.d" / "paths.conf"
-
-
 def wanted(root: Path) -> list[File]:
     """Return what should be installed, given the configs under `root`."""
     return [
         *(File(UNIT_DIRECTORY / name, _NOTICE + _with_programs(_shipped(name))) for name in UNITS),
-        *(File(drop_in_of(role), _drop_in(writable_paths(root, role))) for role in DAEMONS),
+        *(File(one.drop_in, _drop_in(writable_paths(root, one))) for one in daemons(root)),
         File(USER_FILE, _NOTICE + _shipped("nvstore.sysusers")),
         File(MOUNT_HELPER, _helper("mount"), 0o755),
         File(UNMOUNT_HELPER, _helper("umount"), 0o755),
     ]
 
 
-def writable_paths(root: Path, role: str) -> list[Path]:
+def writable_paths(root: Path, daemon: Daemon) -> list[Path]:
     """Return the files and directories that a daemon's config has it write."""
-    if not under(root, config_of(role)).exists():
+    if not under(root, daemon.config).exists():
         return []
-    config = ConfigFile(under(root, config_of(role)), None)
+    config = ConfigFile(under(root, daemon.config), None)
 
     def place(text: str) -> Path:
         return Path(os.path.normpath(DEFAULT_PATH.parent / os.path.expanduser(text)))
 
-    if role == "storage":
+    if daemon.role == "storage":
         devices = config.get_list("devices", place)
         return [path for path in devices if not path.is_relative_to("/dev")]
     database = config.get("database", str)
@@ -87,6 +126,12 @@ def _helper(command: str) -> str:
 
 
 def _shipped(name: str) -> str:
+    if name == _STORAGE_TEMPLATE:
+        unit = _shipped("nvstore-storage.service").replace("/storage.toml", "/storage@%i.toml")
+        # Exports cannot name the instances, but stop before what these stop after.
+        return unit.replace(
+            "storage daemon\n", "storage daemon %i\nBefore=nvstore-storage.service\n"
+        )
     package = Path(__file__).parents[1]
     in_wheel, in_checkout = package / "systemd", package.parents[1] / "systemd"
     return ((in_wheel if in_wheel.is_dir() else in_checkout) / name).read_text()
