@@ -40,6 +40,7 @@ def test_daemons_that_share_a_node_are_watched_together_and_lost_together(shared
     rates = {node["name"]: node["rates"] for node in json.loads(watching.communicate()[0])["nodes"]}
     written = [rates[name]["write_bytes_per_s"] for name in ("node1", "node2")]
     assert written[0] == pytest.approx(written[1], rel=0.3)
+    assert rates["node3"] is None
     assert len(shown) == 1
     monkeypatch.setenv("NVSTORE_CLUSTER", str(cluster.path))
     assert [finding.check for finding in cluster_checks.run()].count("node node1") == 2

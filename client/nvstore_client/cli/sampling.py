@@ -87,11 +87,12 @@ class Sampler:
             )
 
         sample = await persist(ask, _META_PATIENCE_S, server, remedy)
-        daemons = {(node.name, node.addresses) for node in sample.nodes if node.state == "up"}
-        daemons |= {(device.node, device.addresses) for device in sample.devices if device.is_up}
+        # A renamed daemon's old node seems up for a while, so its devices have the last word.
+        daemons = {node.addresses: node.name for node in sample.nodes if node.state == "up"}
+        daemons |= {device.addresses: device.node for device in sample.devices if device.is_up}
         async with trio.open_nursery() as nursery:
-            for daemon in daemons:
-                nursery.start_soon(self._measure_daemon, *daemon, sample.node_rates)
+            for addresses, node in daemons.items():
+                nursery.start_soon(self._measure_daemon, node, addresses, sample.node_rates)
         return dataclasses.replace(sample, meta_rates=await self._measure(self._meta))
 
     async def _measure_daemon(
