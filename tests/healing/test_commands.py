@@ -23,10 +23,12 @@ def test_four_plus_two_is_lean_is_healed_by_scrub_and_outlives_any_two_nodes(own
     (mount / "large").write_bytes(data)
     eventually(lambda: cluster.admin.status().used_bytes > 1.5 * len(data))
     assert cluster.admin.status().used_bytes < 1.6 * len(data)
-    damaged = sum(cluster.damage("node3", data[at:]) for at in range(0, len(data), MIB))
+    for node in cluster.nodes:  # One may hold nothing but parity.
+        if damaged := sum(cluster.damage(node, data[at:]) for at in range(0, len(data), MIB)):
+            break
     assert json.loads(cli("scrub", "--json"))["damaged_copies"] == damaged > 0
     assert "0 damaged" in cli("scrub")
-    assert re.search(rf"node3 .* 0/0/{damaged} ", cli("device", "list"))
+    assert re.search(rf"{node} .* 0/0/{damaged} ", cli("device", "list"))
     cluster.kill("node1", "node2")
     assert cluster.admin.volume("coded").read("/large") == data
     (mount / "more").write_bytes(data[:MIB])
