@@ -23,8 +23,7 @@ from nvstore.protocol.tables import FileTable, LocateMany, Status
 
 Errors = Literal["raise", "return"]
 
-_BATCH_FILES = 384
-_KNOWN_BATCH_FILES = 512
+_BATCH_FILES = 512
 _BATCHES_AT_ONCE = 4
 _SINGLES_AT_ONCE = 8
 
@@ -51,7 +50,7 @@ class Reading:
         self.results = [None] * self.count
         # Neighbours share directories, pages of the database, extents and reads of the device.
         order = sorted(range(self.count), key=self.rows.__getitem__ if self.table else self.path_of)
-        batches = -(-self.count // (_KNOWN_BATCH_FILES if self.table else _BATCH_FILES))
+        batches = -(-self.count // _BATCH_FILES)
 
         async def read_batch(number: int) -> None:
             first, end = self.count * number // batches, self.count * (number + 1) // batches
