@@ -105,7 +105,7 @@ def read_by_loader(dataset: Dataset) -> None:
 
 
 def _read_by_stream(dataset: Dataset) -> None:
-    stream = dataset.stream(_CALL_FILES, prefetch=4 * _CALL_FILES)
+    stream = dataset.stream(_CALL_FILES, prefetch=8 * _CALL_FILES)
     _take(DataLoader(stream, _CALL_FILES, collate_fn=list), len(dataset))
 
 

@@ -8,6 +8,7 @@ import errno
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Literal
 
 from nvstore.api import paths
@@ -24,6 +25,8 @@ from nvstore.protocol.tables import FileTable, LocateMany, Status
 Errors = Literal["raise", "return"]
 
 _BATCH_FILES = 512
+_KNOWN_BATCH_FILES = 4096
+"""With no lookup to overlap, the fewest requests are best."""
 _BATCHES_AT_ONCE = 4
 _SINGLES_AT_ONCE = 8
 
@@ -50,7 +53,7 @@ class Reading:
         self.results = [None] * self.count
         # Neighbours share directories, pages of the database, extents and reads of the device.
         order = sorted(range(self.count), key=self.rows.__getitem__ if self.table else self.path_of)
-        batches = -(-self.count // _BATCH_FILES)
+        batches = -(-self.count // (_KNOWN_BATCH_FILES if self.table else _BATCH_FILES))
 
         async def read_batch(number: int) -> None:
             first, end = self.count * number // batches, self.count * (number + 1) // batches
@@ -59,13 +62,17 @@ class Reading:
         await for_each(read_batch, range(batches), min(batches, _BATCHES_AT_ONCE))
 
     async def _read_batch(self, filesystem: FileSystem, pending: list[int]) -> None:
-        singles: list[int] = []
         if self.table:
             rows = list(map(self.rows.__getitem__, pending))
             found = await fetch_files(filesystem.devices, self.table, rows, self.mutable)
             for number, data in zip(pending, found, strict=True):
                 self.results[number] = data
             pending = [n for n in pending if self.results[n] is None] if not all(found) else []
+        parts = [pending[at : at + _BATCH_FILES] for at in range(0, len(pending), _BATCH_FILES)]
+        await for_each(partial(self._read_by_path, filesystem), parts, min(len(parts), 2))
+
+    async def _read_by_path(self, filesystem: FileSystem, pending: list[int]) -> None:
+        singles: list[int] = []
         for _ in range(2):
             if pending:
                 pending = await self._locate_and_read(filesystem, pending, singles)

@@ -12,7 +12,7 @@ from nvstore.protocol.extents import Get, GetMany, Put
 from nvstore.protocol.files import Resolve, SetAttr
 from nvstore.protocol.limits import ROOT_INODE
 from nvstore.protocol.packs import WriteMany
-from nvstore.protocol.tables import LocateMany
+from nvstore.protocol.tables import MAX_LOCATED_PATHS, LocateMany
 from nvstore.protocol.volumes import CreateSnapshot
 from tests.simulation.cluster import VOLUME
 from tests.simulation.runner import simulated
@@ -95,7 +95,7 @@ async def test_an_index_outlives_every_device_that_it_names(sim, code):
 
 @simulated(nodes=4, repair_after_s=1.0)
 async def test_an_index_asks_only_once_for_copies_that_have_moved(sim):
-    files = await fill(sim, await sim.client(), 60)
+    files = await fill(sim, await sim.client(), MAX_LOCATED_PATHS + 100, 100)
     read = await indexed(sim)
     inode = (await (await sim.client()).stat("d0/0")).inode
     for node, _ in sim.copies_of(inode):
