@@ -176,7 +176,9 @@ def test_a_file_that_is_never_closed_is_still_stored(volume):
     eventually(lambda: volume.read("/forgotten") == b"data")
 
 
-def test_a_large_file_is_striped_over_every_node_with_copies_apart(cluster, volume):
+def test_a_large_file_is_striped_over_every_node_with_copies_apart(own_cluster):
+    cluster = own_cluster()  # Shares follow free space, which other tests would make unequal.
+    volume = cluster.new_volume()
     volume.write("/big", os.urandom(48 * MIB))
     rows = cluster.query(
         "SELECT start, node FROM slices JOIN copies USING (extent)"
@@ -184,4 +186,5 @@ def test_a_large_file_is_striped_over_every_node_with_copies_apart(cluster, volu
         volume.info().id,
     )
     assert len(set(rows)) == len(rows) == 24
-    assert all(sum(node == name for _, node in rows) >= 5 for name in cluster.nodes)
+    # The client starts at a random turn. From any, 12 extents put 3 first copies on each node.
+    assert all(sum(node == name for _, node in rows) >= 3 for name in cluster.nodes)
