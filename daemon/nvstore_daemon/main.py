@@ -142,9 +142,10 @@ def _run_storage(options: argparse.Namespace) -> None:
     elif options.grant:
         owner = ownership.Owner.named(options.grant)
         owner.take_configs(options.config)
-        for problem in owner.take_devices(config.devices, config.cluster.cluster_id):
+        for problem in owner.take_devices(
+            options.config, config.devices, config.cluster.cluster_id
+        ):
             _complain(problem)
-        owner.return_drives(options.config, config.cluster.cluster_id)
     else:
         from nvstore_daemon.process import Daemon, run_server
         from nvstore_daemon.storage.server import serve

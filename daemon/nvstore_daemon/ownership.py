@@ -70,39 +70,22 @@ class Owner:
             if stat.S_ISREG(status.st_mode) and status.st_nlink == 1 and status.st_uid != self.uid:
                 os.chown(entry, self.uid, self.gid, follow_symlinks=False)
 
-    def take_devices(self, paths: Sequence[Path], cluster_id: bytes) -> list[str]:
-        """Return why any was left out."""
+    def take_devices(self, config: Path, paths: Sequence[Path], cluster_id: bytes) -> list[str]:
+        """Return why any was left out. Drives that no config lists any longer go back to root."""
         while not all(map(os.path.exists, paths)) and time.monotonic() < _BOOT_S:
             time.sleep(0.2)
-        problems = []
+        taken, problems = set(), []
         for path in paths:
             try:
-                self._take_device(path, cluster_id)
+                taken.add(self._take_device(path, cluster_id))
             except OSError as error:
                 cause = re.sub(r"^cannot \w+ /proc/self/fd/\d+: ", "", str(error.strerror))
                 problems.append(f"{printable(path)} is left out: {cause}")
+        if (others := _drives_of_other_daemons(config)) is not None:
+            self._return_drives(kept=taken | others)
         return problems
 
-    def return_drives(self, config: Path, cluster_id: bytes) -> None:
-        """Give root the drives that neither this config lists, nor a daemon's beside it."""
-        kept = set()
-        for path in {
-            config,
-            *config.parent.glob("storage@*.toml"),
-            config.with_name("storage.toml"),
-        }:
-            try:
-                file = ConfigFile(path, None)
-                devices = file.get_list("devices", file.beside)
-            except Error:
-                if path.exists():  # Its daemon may be running, and its drives are not known.
-                    return
-                continue
-            for device in devices:
-                with contextlib.suppress(OSError):
-                    if path == config:
-                        _check_device(device, cluster_id)
-                    kept.add(device.stat().st_rdev)
+    def _return_drives(self, kept: set[int]) -> None:
         for drive in Path("/dev").iterdir():
             with contextlib.suppress(FileNotFoundError):
                 status = drive.lstat()
@@ -110,13 +93,16 @@ class Owner:
                 if ours and status.st_rdev not in kept:
                     os.chown(drive, 0, -1)
 
-    def _take_device(self, path: Path, cluster_id: bytes) -> None:
+    def _take_device(self, path: Path, cluster_id: bytes) -> int:
+        from nvstore_daemon.storage.provision import check_device
+
         # Held by descriptor, so that the path cannot lead elsewhere between check and change.
         descriptor = os.open(path, os.O_PATH)
         try:
             held = Path(f"/proc/self/fd/{descriptor}")
-            _check_device(held, cluster_id)
+            check_device(held, cluster_id)
             os.chown(held, self.uid, -1)
+            return held.stat().st_rdev
         finally:
             os.close(descriptor)
 
@@ -126,10 +112,21 @@ class Owner:
         return status.st_mode >> shift & 0o7 == 0o7
 
 
-def _check_device(path: Path, cluster_id: bytes) -> None:
-    from nvstore_daemon.storage.provision import check_device
-
-    check_device(path, cluster_id)
+def _drives_of_other_daemons(config: Path) -> set[int] | None:
+    """Return None if a config beside this one cannot be read, since its daemon may be running."""
+    drives = set()
+    for path in {config.with_name("storage.toml"), *config.parent.glob("storage@*.toml")}:
+        if path == config or not path.exists():
+            continue
+        try:
+            file = ConfigFile(path, None)
+            devices = file.get_list("devices", file.beside)
+        except Error:
+            return None
+        for device in devices:
+            with contextlib.suppress(OSError):
+                drives.add(device.stat().st_rdev)
+    return drives
 
 
 def sandbox_problem(path: Path) -> str:
