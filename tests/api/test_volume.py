@@ -179,12 +179,12 @@ def test_a_file_that_is_never_closed_is_still_stored(volume):
 def test_a_large_file_is_striped_over_every_node_with_copies_apart(own_cluster):
     cluster = own_cluster()  # Shares follow free space, which other tests would make unequal.
     volume = cluster.new_volume()
-    volume.write("/big", os.urandom(48 * MIB))
+    volume.write("/big", os.urandom(96 * MIB))
     rows = cluster.query(
         "SELECT start, node FROM slices JOIN copies USING (extent)"
         " JOIN devices ON devices.id = device WHERE volume = ?",
         volume.info().id,
     )
-    assert len(set(rows)) == len(rows) == 24
-    # The client starts at a random turn. From any, 12 extents put 3 first copies on each node.
-    assert all(sum(node == name for _, node in rows) >= 3 for name in cluster.nodes)
+    assert len(set(rows)) == len(rows) == 48
+    # The client starts at a random turn. From any, 24 extents are enough to even out.
+    assert all(sum(node == name for _, node in rows) >= 10 for name in cluster.nodes)
