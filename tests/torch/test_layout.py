@@ -10,6 +10,7 @@ import nvstore
 from nvstore.api.file import File
 from nvstore.api.memory import source_bytes
 from nvstore.base.units import MIB
+from nvstore.extents import hedging
 from nvstore.torch import StorageReader, StorageWriter, bounce
 from tests.torch.rig import load, noise, same, save
 
@@ -132,6 +133,7 @@ def test_a_tensor_moves_between_its_own_memory_and_the_library(
 
     spy_on(File.lend_ranges)
     spy_on(File.read_ranges)
+    monkeypatch.setattr(hedging, "_LEAST_WAIT_S", 60.0)  # A hedged read has a buffer of its own.
     state = {"weights": noise(8 * MIB)}
     if writer == "stock":
         dcp.save(state, checkpoint_id=mount_volume() / "a")
