@@ -16,6 +16,7 @@ from nvstore.base.errors import ProtocolError, Unreachable
 from nvstore.protocol.frames import HEADER_BYTES, Kind, unpack_header
 from nvstore.protocol.request import REQUESTS
 from tests.python_tls import TlsStream
+from tests.simulation.clock import Sleeper
 
 _LATENCY_S = 0.001
 
@@ -160,7 +161,7 @@ class _Stream:
         self._network = host.network
         self._inbox: deque[tuple[float, memoryview]] = deque()
         """Bytes and when they are due. An empty item is the end of the stream."""
-        self._arrived = trio.Event()
+        self._receiver = Sleeper()
         self._closed = False
         host.sockets[self] = None
 
@@ -192,9 +193,7 @@ class _Stream:
         while not self._closed:
             due = self._inbox[0][0] if self._inbox else math.inf
             if due > trio.current_time():
-                self._arrived = trio.Event()
-                with trio.move_on_at(due):
-                    await self._arrived.wait()
+                await self._receiver.wait(due)
             elif self._network.is_cut(self.local_host, self.peer):
                 await self._network.await_route(self.local_host, self.peer)
             elif data := self._inbox[0][1]:
@@ -212,13 +211,13 @@ class _Stream:
         if not self._closed:
             self._closed = True
             del self._host.sockets[self]
-            self._arrived.set()
+            self._receiver.wake_by(trio.current_time())
             self.far.deliver(b"")
 
     def deliver(self, data: bytes, delay_s: float = 0.0) -> None:
         due = trio.current_time() + delay_s + self._network.random.random() * _LATENCY_S
         self._inbox.append((due, memoryview(data)))
-        self._arrived.set()
+        self._receiver.wake_by(self._inbox[0][0])
 
     def _split(self, data: bytes) -> Iterator[tuple[bytes, Message | None]]:
         while data:

@@ -11,11 +11,11 @@ from random import Random
 from unittest import mock
 
 import trio
-import trio.testing
 from trio._core import _run as scheduler
 
 from tests.consistency import inconsistencies
 from tests.postgres import database_for_test
+from tests.simulation import clock
 from tests.simulation.cluster import Simulation
 
 _MEMORY = Path("/dev/shm")
@@ -68,10 +68,9 @@ def simulate(scenario, seed, **shape):
             # Trio shuffles runnable tasks, and offers only these private names to seed that.
             mock.patch.object(scheduler, "_ALLOW_DETERMINISTIC_SCHEDULING", True),
             mock.patch.object(scheduler, "_r", _RandomOfThread(seed)),
+            mock.patch.object(trio, "sleep", clock.sleep),
         ):
-            return trio.run(
-                main, Path(directory), url, clock=trio.testing.MockClock(autojump_threshold=0)
-            )
+            return trio.run(main, Path(directory), url, clock=clock.SimulatedClock())
     finally:
         gc.collect(0)
         gc.enable()
