@@ -23,7 +23,7 @@ from nvstore.fs.settings import Settings
 from nvstore.rpc.client import Endpoint
 from nvstore.rpc.transport import Stream, TcpNetwork
 from nvstore_client.mirror import passes
-from nvstore_client.mirror.transfer import Tally
+from nvstore_client.mirror.transfer import PassTotals
 from tests.rig import NVSTORE, LocalCluster, eventually
 
 _LARGE_BYTES = GIB
@@ -128,7 +128,7 @@ def _distance(bench: Bench, near: LocalCluster, far: LocalCluster) -> list[Row]:
             own = Endpoint(ClusterFile.load((far if is_at_mirror else near).path))
             source, mirror = (remote, own) if is_at_mirror else (own, remote)
             route = passes.Route(source, volume.name, mirror, volume.name)
-            took_s = seconds(lambda: trio.run(passes.run, route, Settings(), Tally()))
+            took_s = seconds(lambda: trio.run(passes.run, route, Settings(), PassTotals()))
         far.admin.delete_volume(volume.name, now=True)
         await_empty(far)
         return {"MiB/s": _LARGE_BYTES / MIB / took_s}

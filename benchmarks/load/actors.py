@@ -16,7 +16,7 @@ from nvstore.base.version import VERSION
 from nvstore.fs.lease import pause_before_returning_s, quiet_renewal_s
 from nvstore.protocol.coordinated import ReportRank, Standing
 from nvstore.protocol.extents import Blocks, DeviceId, Get, Key, Put, PutMany
-from nvstore.protocol.frames import Origin
+from nvstore.protocol.frames import RequestOrigin
 from nvstore.protocol.key_sets import PREFIX_BYTES, KeySet, keys_in
 from nvstore.protocol.leases import OpenLease, Renew
 from nvstore.protocol.limits import (
@@ -64,7 +64,7 @@ class Client:
         around = self._around
         while not self.has_begun:
             try:
-                origin = Origin((await around.call(self._terms)).lease)
+                origin = RequestOrigin((await around.call(self._terms)).lease)
                 self.has_begun = True
             except Unreachable:
                 await around.sleep(_RETRY_S)

@@ -35,7 +35,7 @@ class Save:
     def __init__(self, cluster: nvstore.Cluster, volume: str, path: str, world_size: int) -> None:
         self.key_sets: dict[int, list[bytes]] = defaultdict(list)
         """What each device would hold."""
-        self._table = placement.Table(cluster.devices())
+        self._table = placement.PlacementTable(cluster.devices())
         self._receipts: list[Receipt] = []
         rank_terms = find_rank_terms(0, world_size, uuid.uuid4().hex, 3600, 0, 0, False)
         self._round = CoordinatedCheckpoint(shared_link(cluster), volume, path, rank_terms)

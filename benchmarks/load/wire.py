@@ -21,9 +21,9 @@ from nvstore.protocol import codec
 from nvstore.protocol.frames import (
     HEADER_BYTES,
     NO_ORIGIN,
+    FrameKind,
     Header,
-    Kind,
-    Origin,
+    RequestOrigin,
     pack_frame,
     unpack_header,
 )
@@ -107,15 +107,17 @@ class Line:
         self._calls: dict[int, asyncio.Future[tuple[Header, memoryview]]] = {}
         self._numbers = itertools.count(1)
 
-    async def call(self, request: Request[Any], origin: Origin = NO_ORIGIN) -> Any:
+    async def call(self, request: Request[Any], origin: RequestOrigin = NO_ORIGIN) -> Any:
         stream, number = self._stream or await self._connect(), next(self._numbers)
         self.first_sent_at.setdefault(origin.lease, time.monotonic())
         answer = self._calls[number] = asyncio.get_running_loop().create_future()
-        frame = pack_frame(Kind.REQUEST, number, codec.encode(request), 0, request.CODE, origin)
+        frame = pack_frame(
+            FrameKind.REQUEST, number, codec.encode(request), 0, request.CODE, origin
+        )
         with contextlib.suppress(Unreachable):  # The receiver fails the call.
             await stream.send([frame])
         header, body = await answer
-        if header.kind == Kind.FAILURE:
+        if header.kind == FrameKind.FAILURE:
             failure = codec.decode(Failure, body)
             raise rebuild(failure.name, failure.errno, failure.message)
         return codec.decode(request.REPLY, body)
@@ -156,7 +158,7 @@ class Line:
         try:
             while True:
                 header, body = await _receive_frame(stream)
-                if header.kind != Kind.WORKING:
+                if header.kind != FrameKind.WORKING:
                     self._calls.pop(header.call).set_result((header, body))
         except Unreachable as error:
             stream.close()
@@ -184,14 +186,16 @@ async def _serve(stream: Stream, cluster: ClusterFile, answer: Answer) -> None:
     async def reply_to(header: Header, body: memoryview, payload: bytes) -> None:
         reply, payload = await answer(codec.decode(REQUESTS[header.code], body), payload)
         unanswered.remove(header.call)
-        await send(pack_frame(Kind.REPLY, header.call, codec.encode(reply), len(payload)), payload)
+        await send(
+            pack_frame(FrameKind.REPLY, header.call, codec.encode(reply), len(payload)), payload
+        )
 
     async def show_life(number: int) -> None:
         while True:
             await asyncio.sleep(1)
             if number not in unanswered:
                 return
-            await send(pack_frame(Kind.WORKING, 0))
+            await send(pack_frame(FrameKind.WORKING, 0))
 
     async def send(*buffers: bytes) -> None:
         async with sending:

@@ -10,7 +10,7 @@ from fnmatch import fnmatchcase
 from typing import TypeVar
 
 from nvstore.api import paths, unpublished
-from nvstore.api.link import Link
+from nvstore.api.link import ClusterLink
 from nvstore.api.paths import AnyPath, Where
 from nvstore.api.tree import Tree
 from nvstore.base.errors import Error, InvalidArgument, NotADirectory, NotFound, from_os_error
@@ -165,7 +165,7 @@ class _VolumeFiles:
 
 
 class VolumeCatalog(Catalog):
-    def __init__(self, link: Link, volume: str) -> None:
+    def __init__(self, link: ClusterLink, volume: str) -> None:
         self._link = link
         self._volume = volume
         self._files = _VolumeFiles(Tree(link, volume, 0))

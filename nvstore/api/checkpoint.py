@@ -13,7 +13,7 @@ from nvstore.api.file import File, write_borrowed
 from nvstore.api.finalizers import finalizer
 from nvstore.api.held import MOST_HELD_BYTES, HeldFile, HeldFiles
 from nvstore.api.held_file import FileInMemory
-from nvstore.api.link import Link
+from nvstore.api.link import ClusterLink
 from nvstore.api.packs import is_packable
 from nvstore.api.paths import AnyPath, Where
 from nvstore.api.ranks import RankTerms, describe_failure, is_own_failure
@@ -48,7 +48,7 @@ class Checkpoint(Tree):
 
     def __init__(
         self,
-        link: Link,
+        link: ClusterLink,
         volume: str,
         where: Where,
         rank_terms: RankTerms,
@@ -235,7 +235,9 @@ async def _vote(filesystem: FileSystem, member: Rank) -> Outcome:
         raise
 
 
-async def _abort_unattended(filesystem: FileSystem, _: Link, member: Rank, reason: str) -> None:
+async def _abort_unattended(
+    filesystem: FileSystem, _: ClusterLink, member: Rank, reason: str
+) -> None:
     """Holds the link, whose lease would otherwise end before the reason is sent."""
     await _abort(filesystem, member, reason)
 

@@ -6,7 +6,7 @@ from typing import Self
 
 import trio
 
-from nvstore.api.link import Link
+from nvstore.api.link import ClusterLink
 from nvstore.api.operating import Operating
 from nvstore.api.tenants import Tenants
 from nvstore.api.volume import Volume
@@ -45,7 +45,7 @@ def connect(
         parse_duration(io_timeout), parse_duration(connect_timeout), parse_size(buffer)
     )
     file = ClusterFile.load(cluster)
-    link = Link(file, settings)
+    link = ClusterLink(file, settings)
     link.connect()
     return Cluster(link, file)
 
@@ -53,7 +53,7 @@ def connect(
 class Cluster(Operating, Tenants):
     """Thread-safe, and usable after `fork` and through `pickle`. A pickle holds the key."""
 
-    def __init__(self, link: Link, file: ClusterFile) -> None:
+    def __init__(self, link: ClusterLink, file: ClusterFile) -> None:
         self._link = link
         self._file = file
 

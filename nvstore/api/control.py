@@ -99,7 +99,9 @@ class ControlFile:
         return reply
 
     def send(self, request: Request[Any]) -> None:
-        frame = frames.pack_frame(frames.Kind.REQUEST, 0, codec.encode(request), code=request.CODE)
+        frame = frames.pack_frame(
+            frames.FrameKind.REQUEST, 0, codec.encode(request), code=request.CODE
+        )
         if len(frame) > REQUEST_BYTES:
             raise InvalidArgument("a checkpoint's name or attempt is too long")
         try:
@@ -116,7 +118,7 @@ class ControlFile:
         self.is_ready(None)
         header = frames.unpack_header(self._read(frames.HEADER_BYTES))
         body = self._read(header.body_bytes)
-        if header.kind == frames.Kind.FAILURE:
+        if header.kind == frames.FrameKind.FAILURE:
             failure = codec.decode(Failure, body)
             raise rebuild(failure.name, failure.errno, failure.message)
         return codec.decode(kind, body)

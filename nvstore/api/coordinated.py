@@ -6,7 +6,7 @@ from typing import Any, TypeVar, TypeVarTuple
 
 from nvstore.api import identity, paths, portal
 from nvstore.api.checkpoint import Checkpoint
-from nvstore.api.link import Link
+from nvstore.api.link import ClusterLink
 from nvstore.api.memory import source_bytes
 from nvstore.api.paths import Where
 from nvstore.api.ranges import Copy
@@ -27,7 +27,7 @@ class RankFile:
         self._portal = portal.current()
 
     @classmethod
-    def begin(cls, link: Link, assignment: Assignment) -> "RankFile":
+    def begin(cls, link: ClusterLink, assignment: Assignment) -> "RankFile":
         connections, own = link.connections(), portal.current()
 
         async def begin() -> AssignedRank:
@@ -58,7 +58,7 @@ class RankFile:
 class CoordinatedCheckpoint(Checkpoint):
     """Rank 0's. Leaving the block votes for all ranks, so `commit` their receipts first."""
 
-    def __init__(self, link: Link, volume: str, path: str, rank_terms: RankTerms) -> None:
+    def __init__(self, link: ClusterLink, volume: str, path: str, rank_terms: RankTerms) -> None:
         super().__init__(link, volume, Where(os.fsencode(path), identity.umask()), rank_terms)
         self.assignments: list[Assignment] = []
         """Of ranks 1 and up."""

@@ -4,7 +4,7 @@ from typing import Self
 
 from nvstore.api import paths, portal
 from nvstore.api.finalizers import finalizer
-from nvstore.api.link import Link
+from nvstore.api.link import ClusterLink
 from nvstore.api.paths import AnyPath, Where
 from nvstore.api.tree import Tree
 from nvstore.base.errors import InvalidArgument
@@ -17,7 +17,7 @@ class Directory(Tree):
 
     _handle: Handle | None = None
 
-    def __init__(self, link: Link, volume: str, where: Where) -> None:
+    def __init__(self, link: ClusterLink, volume: str, where: Where) -> None:
         super().__init__(link, volume, where.umask)
         self._portal = portal.current()
         self._run(self._hold, Where(where.path + b"/", where.umask, where.start))

@@ -7,7 +7,7 @@ from typing import Any, Self, TypeVar
 
 from nvstore.api import portal
 from nvstore.api.file import File
-from nvstore.api.link import Link
+from nvstore.api.link import ClusterLink
 from nvstore.api.memory import source_bytes, target_bytes
 from nvstore.base.errors import Error, InvalidArgument
 from nvstore.fs import disk
@@ -20,7 +20,7 @@ T = TypeVar("T")
 class Disk:
     """Thread-safe. `flush` and `close` make writes durable. A forked child cannot use it."""
 
-    def __init__(self, link: Link, volume: str, writable: bool, force: bool) -> None:
+    def __init__(self, link: ClusterLink, volume: str, writable: bool, force: bool) -> None:
         async def attach(filesystem: FileSystem) -> tuple[FileSystem, disk.AttachedDisk]:
             return filesystem, await disk.attach(filesystem, writable, force, "the library")
 

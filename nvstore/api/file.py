@@ -14,7 +14,7 @@ import trio
 
 from nvstore.api import paths, portal, ranges
 from nvstore.api.finalizers import finalizer
-from nvstore.api.link import Link
+from nvstore.api.link import ClusterLink
 from nvstore.api.memory import source_bytes, target_bytes
 from nvstore.base.buffers import Bytes
 from nvstore.base.errors import Error, InvalidArgument
@@ -48,11 +48,13 @@ class File(io.RawIOBase):
     but `bytes` is copied, so that the call can return before it is stored.
     """
 
-    def __init__(self, link: Link, volume: str, handle: Handle, name: str, mode: str) -> None:
+    def __init__(
+        self, link: ClusterLink, volume: str, handle: Handle, name: str, mode: str
+    ) -> None:
         self._handle = handle
         self._begin(link, volume, name, mode)
 
-    def _begin(self, link: Link, volume: str, name: str, mode: str) -> None:
+    def _begin(self, link: ClusterLink, volume: str, name: str, mode: str) -> None:
         self.name = name
         self.mode = mode
         self._link = link

@@ -15,14 +15,16 @@ from nvstore.api import paths, portal
 from nvstore.api.file import File
 from nvstore.api.finalizers import finalizer
 from nvstore.api.held import HeldFile, HeldFiles
-from nvstore.api.link import Link
+from nvstore.api.link import ClusterLink
 from nvstore.base.buffers import Bytes
 from nvstore.fs.file import Handle
 from nvstore.fs.filesystem import FileSystem
 
 
 class FileInMemory(File):
-    def __init__(self, link: Link, volume: str, held: HeldFiles, file: HeldFile, mode: str) -> None:
+    def __init__(
+        self, link: ClusterLink, volume: str, held: HeldFiles, file: HeldFile, mode: str
+    ) -> None:
         self._begin(link, volume, os.fsdecode(file.where.path), mode)
         self._held = held
         self._file = file

@@ -7,7 +7,7 @@ from typing import Any, Literal, overload
 from weakref import WeakValueDictionary
 
 from nvstore.api import paths, portal
-from nvstore.api.link import Link
+from nvstore.api.link import ClusterLink
 from nvstore.api.paths import AnyPath, Where
 from nvstore.api.reading import Errors, Reading
 from nvstore.base.errors import Error, Stale
@@ -27,7 +27,7 @@ class FileIndex(Sequence[str]):
     in either way takes no lease until it needs to ask about a file."""
 
     def __init__(
-        self, link: Link, volume: str, directory: AnyPath, patterns: Sequence[str]
+        self, link: ClusterLink, volume: str, directory: AnyPath, patterns: Sequence[str]
     ) -> None:
         self._link = link
         self._volume = volume

@@ -122,7 +122,7 @@ class _Attachments:
             scope.cancel()
 
 
-class Link:
+class ClusterLink:
     """Shared by a Cluster and all that came from it. Its leases end when it is collected."""
 
     def __init__(self, cluster: ClusterFile, settings: Settings) -> None:
@@ -132,7 +132,7 @@ class Link:
         self.closed = False
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Link, (self.cluster, self.settings)
+        return ClusterLink, (self.cluster, self.settings)
 
     @finalizer
     def __del__(self) -> None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
-from nvstore.api.link import Link
+from nvstore.api.link import ClusterLink
 from nvstore.api.places import find_mounts
 from nvstore.base import backup_file
 from nvstore.base.config import sync_directory
@@ -55,7 +55,7 @@ class Findings:
 
 
 class Operating:
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: ClusterLink) -> None:
         self._link = link
 
     def set_maintenance(self, node: str, on: bool, pause: Sequence[str] = ()) -> None:

@@ -21,7 +21,7 @@ from nvstore.extents.devices import Devices
 from nvstore.extents.tables import fetch_files, learn_moves
 from nvstore.fs.filesystem import FileSystem
 from nvstore.protocol.limits import MAX_PATH_BYTES
-from nvstore.protocol.tables import FileTable, LocateMany, Status
+from nvstore.protocol.tables import FileTable, LocateMany, RowStatus
 
 Errors = Literal["raise", "return"]
 
@@ -86,7 +86,7 @@ class Reading:
                 results[number] = data
             unread = () if all(found) else (n for n in numbers if results[n] is None)
             if not (
-                numbers := [n for n in unread if table.statuses[self.rows[n]] == Status.MAPPED]
+                numbers := [n for n in unread if table.statuses[self.rows[n]] == RowStatus.MAPPED]
             ):
                 return
         self.missed = True
@@ -132,10 +132,10 @@ class Reading:
         for number, data, status in zip(numbers, found, table.statuses, strict=True):
             if data is not None:
                 results[number] = data
-            elif status == Status.MISSING:
+            elif status == RowStatus.MISSING:
                 self._fail(number, NotFound(f"{quoted(self.path_of(number))} does not exist"))
             else:
-                (failed if status == Status.MAPPED else singles).append(number)
+                (failed if status == RowStatus.MAPPED else singles).append(number)
         return failed
 
     def _fail(self, number: int, error: Error) -> None:

@@ -60,7 +60,7 @@ ReadAlone = Callable[[str, Sequence[Range]], int]
 
 
 @dataclass(frozen=True, slots=True)
-class Share:
+class ReplicaShare:
     ranks: tuple[int, ...]
     spans: tuple[tuple[str, int, int], ...]
     """The file, start and end of each, in order. No two touch."""
@@ -103,7 +103,7 @@ class Share:
 
 @dataclass(slots=True)
 class Duties:
-    shares: list[Share]
+    shares: list[ReplicaShare]
     """In the order in which to take them."""
     reads: dict[str, list[Span]]
     """What the rank reads from storage if all goes well."""
@@ -135,7 +135,7 @@ def assign(needs: Sequence[Iterable[Need]], wave_bytes: int = WAVE_BYTES) -> lis
     return duties
 
 
-def _share(ranks: tuple[int, ...], needs: Iterable[Need], wave_bytes: int) -> Share:
+def _share(ranks: tuple[int, ...], needs: Iterable[Need], wave_bytes: int) -> ReplicaShare:
     spans: list[tuple[str, int, int]] = []
     for name, start, end in sorted((need.name, *span) for need in needs for span in need.spans):
         if spans and spans[-1][0] == name and start <= spans[-1][2]:
@@ -145,10 +145,10 @@ def _share(ranks: tuple[int, ...], needs: Iterable[Need], wave_bytes: int) -> Sh
     positions = tuple(itertools.accumulate((end - start for _, start, end in spans), initial=0))
     readers = min(len(ranks), _MOST_READERS)
     even_bytes = max(-(-positions[-1] // readers), _LEAST_PIECE_BYTES)
-    return Share(ranks, tuple(spans), positions, min(even_bytes, wave_bytes // readers))
+    return ReplicaShare(ranks, tuple(spans), positions, min(even_bytes, wave_bytes // readers))
 
 
-def _in_order(shares: Iterable[Share]) -> list[Share]:
+def _in_order(shares: Iterable[ReplicaShare]) -> list[ReplicaShare]:
     """Any one order is safe. In this one, shares with no rank in common go side by side, where
     those of ranks 0 and 1, then 1 and 2, then 2 and 3 would each wait for the last."""
     busy: dict[int, set[int]] = defaultdict(set)
@@ -167,7 +167,7 @@ class Exchange:
 
     def __init__(
         self,
-        share: Share,
+        share: ReplicaShare,
         rank: int,
         checkpoint: bytes,
         buffer: memoryview,

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from nvstore.api.joining import Invitation
-from nvstore.api.link import Link
+from nvstore.api.link import ClusterLink
 from nvstore.base import node_keys, sealing
 from nvstore.base.cluster_file import KEY_BYTES, ClusterFile, Credentials
 from nvstore.base.errors import AlreadyExists, InvalidArgument
@@ -24,7 +24,7 @@ R = TypeVar("R")
 
 
 class Tenants:
-    _link: Link
+    _link: ClusterLink
     _file: ClusterFile
 
     def call(self, request: Request[R]) -> R:

@@ -10,7 +10,7 @@ from typing import Any, Literal, TypeVar, TypeVarTuple, overload
 
 from nvstore.api import paths, removal, writing
 from nvstore.api.file import File, write_borrowed
-from nvstore.api.link import Link
+from nvstore.api.link import ClusterLink
 from nvstore.api.memory import source_bytes, target_bytes
 from nvstore.api.paths import AnyPath, Where, encode_all
 from nvstore.api.reading import Errors, Reading
@@ -44,7 +44,7 @@ class DirEntry:
 class Tree:
     """File modes and ACLs are recorded, and enforced only under a token that has a user."""
 
-    def __init__(self, link: Link, volume: str, umask: int) -> None:
+    def __init__(self, link: ClusterLink, volume: str, umask: int) -> None:
         self._link = link
         self._volume = volume
         self._top = ROOT_INODE

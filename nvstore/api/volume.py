@@ -10,7 +10,7 @@ from nvstore.api.checkpoint import Checkpoint
 from nvstore.api.directory import Directory
 from nvstore.api.disk import Disk
 from nvstore.api.index import FileIndex
-from nvstore.api.link import Link
+from nvstore.api.link import ClusterLink
 from nvstore.api.paths import AnyPath
 from nvstore.api.ranks import RankTerms, find_rank_terms
 from nvstore.api.reading import Errors
@@ -22,7 +22,7 @@ from nvstore.protocol.volumes import GetVolume, VolumeInfo
 class Volume(Tree):
     """Thread-safe, and usable after `fork` and through `pickle`."""
 
-    def __init__(self, link: Link, name: str) -> None:
+    def __init__(self, link: ClusterLink, name: str) -> None:
         super().__init__(link, name, identity.umask())
         self.name = name
         self.checkpoints: Catalog = VolumeCatalog(link, name)

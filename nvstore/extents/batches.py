@@ -23,7 +23,7 @@ class Wanted(NamedTuple):
 
 
 @dataclass(slots=True)
-class Batch:
+class ReadBatch:
     """One request in the making. Its blocks together are no more than an extent."""
 
     device: DeviceId
@@ -76,7 +76,7 @@ def locate(devices: Devices, extent: Extent, offset: int, length: int) -> Wanted
 
 async def fetch_batch(devices: Devices, wanted: Sequence[Wanted]) -> list[Found]:
     """The copies are on one device."""
-    batch = Batch(wanted[0].copy.device)
+    batch = ReadBatch(wanted[0].copy.device)
     for one in wanted:
         batch.add(*one)
     return await batch.fetch(devices)

@@ -15,7 +15,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from nvstore.extents.devices import Devices
-from nvstore.extents.placement import Table
+from nvstore.extents.placement import PlacementTable
 from nvstore.extents.runs import lanes_for
 from nvstore.protocol.extents import DeviceId
 from nvstore.protocol.layout import Layout
@@ -36,7 +36,7 @@ class Hand(NamedTuple):
     """What to tell a stream, so that it takes as many lanes as each rank was dealt."""
 
 
-class DealtTable(Table):
+class DealtTable(PlacementTable):
     """Gives each turn the placement that was dealt for it, unless that will not do."""
 
     def __init__(self, devices: Sequence[Device], lanes: bytes, width: int) -> None:

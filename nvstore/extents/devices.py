@@ -89,7 +89,7 @@ class Devices:
         self._meta = meta
         self._nursery = nursery
         self._connections = connections or Connections(endpoint, nursery)
-        self._table: placement.Table | None = None
+        self._table: placement.PlacementTable | None = None
         self._suspects: dict[DeviceId, _Suspicion] = {}
         self.reported: dict[Key, float] = {}
         """Copies found missing or damaged, and when the server was last told of each."""
@@ -167,13 +167,13 @@ class Devices:
         return min(max(_LEAST_READS, _READS_FOR_EACH * len(self.by_id)), _MOST_READS)
 
     @property
-    def table(self) -> placement.Table:
+    def table(self) -> placement.PlacementTable:
         """Of the devices that take copies."""
         if self._table is None:
-            self._table = placement.Table(d for d in self.map.devices if d.takes_copies)
+            self._table = placement.PlacementTable(d for d in self.map.devices if d.takes_copies)
         return self._table
 
-    def place_by(self, table: placement.Table) -> None:
+    def place_by(self, table: placement.PlacementTable) -> None:
         """Use it in place of the map's own, until the map is fetched again."""
         self._table = table
 

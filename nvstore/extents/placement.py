@@ -29,7 +29,7 @@ _EXTENTS_BEFORE_MOVING = 1024
 _Stretch = tuple[int, int]
 
 
-class Table:
+class PlacementTable:
     """The devices that may be chosen. Build it once for each map."""
 
     def __init__(self, candidates: Iterable[Device]) -> None:

@@ -29,7 +29,7 @@ from nvstore.base.tasks import Promise
 from nvstore.extents import _read_queues
 from nvstore.protocol import codec
 from nvstore.protocol.extents import DeviceId, Extent, Key
-from nvstore.protocol.frames import Kind, pack_frame
+from nvstore.protocol.frames import FrameKind, pack_frame
 from nvstore.protocol.nodes import DaemonAddress, Device, DeviceMap
 from nvstore.protocol.read_queues import OpenReadQueue
 from nvstore.rpc.client import SILENCE_S
@@ -233,9 +233,9 @@ class ReadQueues:
             undo.callback(stream.close)
             assert isinstance(stream, TcpStream)
             frames, body = FramedStream(stream), codec.encode(OpenReadQueue())
-            await frames.send(pack_frame(Kind.REQUEST, 1, body, code=OpenReadQueue.CODE))
+            await frames.send(pack_frame(FrameKind.REQUEST, 1, body, code=OpenReadQueue.CODE))
             await frames.receive_body(header := await frames.receive_header())
-            if header.kind != Kind.REPLY:
+            if header.kind != FrameKind.REPLY:
                 raise Unsupported("the daemon has no read queues")
             queue = _Queue(*stream.parts)
             queue.begin(stream, self.poller)

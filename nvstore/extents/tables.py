@@ -10,7 +10,7 @@ from nvstore.base.checksum import BLOCK_BYTES
 from nvstore.base.errors import Unreachable
 from nvstore.base.tasks import for_each
 from nvstore.extents import _tables
-from nvstore.extents.batches import Batch, Found
+from nvstore.extents.batches import Found, ReadBatch
 from nvstore.extents.devices import UNTRUSTED, Devices
 from nvstore.protocol.extents import DeviceId
 from nvstore.protocol.tables import COPY, SOURCE_BYTES, FileTable
@@ -119,7 +119,7 @@ async def _fetch_parts(
 ) -> list[Found]:
     found: list[Found] = [None] * len(parts)
 
-    async def elsewhere(batch: Batch, slots: list[int]) -> list[Found]:
+    async def elsewhere(batch: ReadBatch, slots: list[int]) -> list[Found]:
         plan = _plan(devices, table, [parts[slot] for slot in slots], avoided=batch.device)
         again: list[Found] = [None] * len(slots)
         if sum(len(places) for _, places in plan) == len(slots):
@@ -130,7 +130,7 @@ async def _fetch_parts(
             raise Unreachable("some ranges have no other copy")
         return again
 
-    async def read(planned: tuple[Batch, list[int]]) -> None:
+    async def read(planned: tuple[ReadBatch, list[int]]) -> None:
         batch, slots = planned
         size_bytes = batch.size_blocks * BLOCK_BYTES
         await devices.batches_in_flight.take(size_bytes)
@@ -151,7 +151,7 @@ async def _fetch_parts(
 
 def _plan(
     devices: Devices, table: FileTable, wanted: list[int], avoided: int = 0
-) -> list[tuple[Batch, list[int]]]:
+) -> list[tuple[ReadBatch, list[int]]]:
     """Return requests, each with the places in `wanted` of its ranges."""
 
     def burden_of(device: DeviceId) -> int | None:
@@ -165,7 +165,7 @@ def _plan(
         *columns, wanted, burden_of
     ):
         grants = list(map(table.grants.__getitem__, sources)) if table.grants else []
-        plan.append((Batch(device, keys, prefixes, grants, ranges, size_blocks), slots))
+        plan.append((ReadBatch(device, keys, prefixes, grants, ranges, size_blocks), slots))
     return plan
 
 

@@ -41,7 +41,7 @@ class PlannedRun:
 
 
 @dataclass(slots=True, eq=False)
-class Batch:
+class WriteBatch:
     opened_at: float
     buffers: list[Bytes] = field(default_factory=list)
     ranges: list[_Range] = field(default_factory=list)

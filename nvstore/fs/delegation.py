@@ -22,7 +22,7 @@ import trio
 
 from nvstore.base.buffers import Bytes
 from nvstore.base.errors import Error, QuotaExceeded
-from nvstore.fs.journal import Batch, Loss
+from nvstore.fs.journal import ChangeBatch, LostChanges
 from nvstore.fs.local_changes import ALL_INODES, Declined, Full, LocalChanges
 from nvstore.fs.pending import NotHeld, NotKnown
 from nvstore.fs.settings import Settings
@@ -60,7 +60,7 @@ _INODE_FIELDS = ("inode", "parent", "new_parent", "source", "directory")
 
 class Delegation:
     def __init__(self, shared: WriteBuffers, settings: Settings) -> None:
-        self.on_loss: Callable[[Loss], None] = lambda _: None
+        self.on_loss: Callable[[LostChanges], None] = lambda _: None
         self._own_staging: set[int] = set()
         """Directories that this mount has made in rounds."""
         self._metadata, self._cache = shared.metadata, shared.metadata.cache
@@ -140,7 +140,7 @@ class Delegation:
                 return facts
         return None
 
-    async def _await_commit(self, batch: Batch, facts: Facts) -> None:
+    async def _await_commit(self, batch: ChangeBatch, facts: Facts) -> None:
         try:
             await self._journal.drain()
         except trio.Cancelled:  # It will still happen, but the kernel is told that it has failed.
@@ -302,7 +302,7 @@ class Delegation:
         may_ask = is_wanted() and self._grants.may_ask(inode)
         return may_ask and await self._grants.acquire(attr, creates, is_wanted)
 
-    def _note_loss(self, loss: Loss) -> None:
+    def _note_loss(self, loss: LostChanges) -> None:
         self._cache.clear()
         if not loss.round:
             self._grants.pause()

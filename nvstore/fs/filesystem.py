@@ -12,7 +12,7 @@ from nvstore.base.errors import Error, LeaseEnded, NotPermitted, ReadOnly
 from nvstore.extents.devices import Devices
 from nvstore.fs.delegation import Delegation
 from nvstore.fs.file import Handle, OpenFile
-from nvstore.fs.journal import Loss
+from nvstore.fs.journal import LostChanges
 from nvstore.fs.lease import Lease, cut_off
 from nvstore.fs.locks import Locks
 from nvstore.fs.metadata import Metadata
@@ -260,7 +260,7 @@ class FileSystem:
     def _writes_lost(self, file: OpenFile, error: Error) -> None:
         self.rounds.note_loss(file.round, error)
 
-    def _changes_lost(self, loss: Loss) -> None:
+    def _changes_lost(self, loss: LostChanges) -> None:
         self.rounds.note_loss(loss.round, loss.error)
         for inode in loss.inodes:
             if file := self.files.get(inode):

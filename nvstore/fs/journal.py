@@ -28,7 +28,7 @@ from nvstore.extents.placement import PLACEMENT_TRIES
 from nvstore.extents.put import store
 from nvstore.fs.pending import Key, Pending
 from nvstore.fs.writer import WriteBuffers
-from nvstore.protocol.delegation import MAX_CHANGES, Applied, ApplyChanges, Change, Kind, Room
+from nvstore.protocol.delegation import MAX_CHANGES, Applied, ApplyChanges, Change, ChangeKind, Room
 from nvstore.protocol.limits import EXTENT_BYTES
 
 DRAFT_S = 0.3
@@ -39,7 +39,7 @@ _STALLED_S = 1.0
 _ZEROS = memoryview(bytes(BLOCK_BYTES))
 
 
-class Loss(NamedTuple):
+class LostChanges(NamedTuple):
     error: Error
     round: int
     inodes: set[int]
@@ -48,7 +48,7 @@ class Loss(NamedTuple):
 
 
 @dataclass(slots=True, eq=False)
-class Draft:
+class PendingChange:
     change: Change
     round: int
     touched: list[Key]
@@ -58,7 +58,7 @@ class Draft:
 
 
 @dataclass(slots=True, eq=False)
-class Batch:
+class ChangeBatch:
     round: int
     opened_at: float
     changes: list[Change] = field(default_factory=list)
@@ -76,7 +76,7 @@ class Batch:
 
     @property
     def made(self) -> list[int]:
-        return [change.inode for change in self.changes if change.kind == Kind.MAKE]
+        return [change.inode for change in self.changes if change.kind == ChangeKind.MAKE]
 
     def place(self, data: Bytes, readers: object) -> int:
         """A read costs whole blocks, and a grant shows them. So two files share one only if that
@@ -97,14 +97,14 @@ class Batch:
 class Journal:
     def __init__(self, pending: Pending, shared: WriteBuffers, is_lazy: Callable[[int], bool]):
         """`is_lazy` says whether a round's changes, or others for 0, are answered unsent."""
-        self.drafts: dict[int, Draft] = {}
+        self.drafts: dict[int, PendingChange] = {}
         self.data_bytes = 0
         self.on_room: Callable[[Room], None] = lambda _: None
-        self.on_loss: Callable[[Loss], None] = lambda _: None
+        self.on_loss: Callable[[LostChanges], None] = lambda _: None
         self._pending = pending
         self._shared = shared
         self._is_lazy = is_lazy
-        self._batches: deque[Batch] = deque()
+        self._batches: deque[ChangeBatch] = deque()
         self._sending = False
 
     @property
@@ -119,7 +119,7 @@ class Journal:
     def is_sending(self) -> bool:
         return bool(self._batches)
 
-    def batches_of(self, inode: int) -> list[Batch]:
+    def batches_of(self, inode: int) -> list[ChangeBatch]:
         """Those that make the inode, or add to it."""
         return [batch for batch in self._batches if inode in batch.versions]
 
@@ -131,23 +131,23 @@ class Journal:
         has_memory = budget.free_bytes >= size_bytes and not budget.contended
         return not size_bytes or (has_memory and self.data_bytes < _MOST_BYTES)
 
-    def add(self, changes: list[Change], round_id: int) -> Batch:
+    def add(self, changes: list[Change], round_id: int) -> ChangeBatch:
         """Take up to three changes, which have just been made in `pending`."""
         batch = self._batch_for(round_id, len(changes), 0)
         batch.touched += self._pending.take_touched()
         batch.changes += changes
-        if changes[0].kind == Kind.MAKE:
+        if changes[0].kind == ChangeKind.MAKE:
             self._note_version(batch, changes[0].inode)
         return batch
 
-    def start_draft(self, change: Change, round_id: int, start: int) -> Draft:
+    def start_draft(self, change: Change, round_id: int, start: int) -> PendingChange:
         touched = self._pending.take_touched()
-        draft = self.drafts[change.inode] = Draft(
+        draft = self.drafts[change.inode] = PendingChange(
             change, round_id, touched, start, trio.current_time()
         )
         return draft
 
-    def write(self, draft: Draft, offset: int, data: Bytes) -> bool:
+    def write(self, draft: PendingChange, offset: int, data: Bytes) -> bool:
         """Return False if it would leave a hole, or does not fit."""
         at, size_bytes = offset - draft.start, len(draft.data)
         grown = max(0, at + len(data) - size_bytes)
@@ -169,13 +169,13 @@ class Journal:
         batch.data_bytes += len(data)
         self._note_version(batch, inode)
         last = batch.changes[-1] if batch.changes else None
-        if first.kind == Kind.MAKE:
+        if first.kind == ChangeKind.MAKE:
             rights = (attr.mode, attr.uid, attr.gid)
             offset = batch.place(data, (first.parent, rights)) if data else 0
             times = (attr.atime_ns, attr.mtime_ns, attr.ctime_ns)
-            where = (Kind.MAKE, first.at_ns, inode, first.parent, first.name)
+            where = (ChangeKind.MAKE, first.at_ns, inode, first.parent, first.name)
             batch.changes.append(Change(*where, *rights, *times, b"", len(data), offset))
-        elif last and (last.kind, last.inode) == (Kind.APPEND, inode):
+        elif last and (last.kind, last.inode) == (ChangeKind.APPEND, inode):
             batch.extend(data)
             size_bytes = last.size_bytes + len(data)
             batch.changes[-1] = replace(last, at_ns=attr.ctime_ns, size_bytes=size_bytes)
@@ -224,10 +224,10 @@ class Journal:
         for round_id in dict.fromkeys(rounds):
             self._lose(round_id, error)
 
-    def _note_version(self, batch: Batch, inode: int) -> None:
+    def _note_version(self, batch: ChangeBatch, inode: int) -> None:
         batch.versions[inode] = self._pending.attrs[inode].data_version
 
-    def _batch_for(self, round_id: int, changes: int, size_bytes: int) -> Batch:
+    def _batch_for(self, round_id: int, changes: int, size_bytes: int) -> ChangeBatch:
         last = self._batches[-1] if self._batches else None
         if (
             last is None
@@ -238,7 +238,7 @@ class Journal:
             or blocks_for(last.filled_bytes) * BLOCK_BYTES + size_bytes > EXTENT_BYTES
         ):
             self.hurry()
-            self._batches.append(last := Batch(round_id, trio.current_time()))
+            self._batches.append(last := ChangeBatch(round_id, trio.current_time()))
         last.acknowledged |= self._is_lazy(round_id)
         return last
 
@@ -264,7 +264,7 @@ class Journal:
         finally:
             self._sending = False
 
-    async def _send(self, batch: Batch) -> Applied:
+    async def _send(self, batch: ChangeBatch) -> Applied:
         lease, devices = self._shared.lease, self._shared.devices
         with contextlib.closing(lease.keys.reserve()) as keys:
             for tries in itertools.count(1):
@@ -295,9 +295,9 @@ class Journal:
             self._shared.budget.give(len(draft.data))
             self.data_bytes -= len(draft.data)
             inodes.add(inode)
-        self.on_loss(Loss(error, round_id, inodes, acknowledged))
+        self.on_loss(LostChanges(error, round_id, inodes, acknowledged))
 
-    def _retire(self, batch: Batch) -> None:
+    def _retire(self, batch: ChangeBatch) -> None:
         self._batches.remove(batch)
         self._shared.lease.holds.admit(batch.made)
         self._shared.budget.give(batch.data_bytes)

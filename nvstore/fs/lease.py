@@ -35,7 +35,7 @@ from nvstore.extents.keys import KeyRange, Reservation
 from nvstore.fs.holds import Holds
 from nvstore.fs.logins import Renewer
 from nvstore.fs.settings import Settings
-from nvstore.protocol.frames import Origin
+from nvstore.protocol.frames import RequestOrigin
 from nvstore.protocol.leases import CloseLease, Granted, OpenLease, Renew, Renewed, UpdateLease
 from nvstore.protocol.limits import CACHE_RIGHT_S, RENEW_INTERVAL_S
 from nvstore.protocol.nodes import DeviceMap
@@ -169,7 +169,7 @@ class Lease:
         """A lease that cannot be closed now ends by itself later."""
         self._closed = True
         with trio.move_on_after(_CLOSE_S), contextlib.suppress(Error):
-            await self._channel.call(CloseLease(), Origin(self.granted.lease))
+            await self._channel.call(CloseLease(), RequestOrigin(self.granted.lease))
 
     async def call(self, request: Request[R], only_under: int = 0) -> R:
         """Return the reply or raise the server's error, waiting out outages.
@@ -192,7 +192,9 @@ class Lease:
             if once and sent_under and sent_under[0] != lease:
                 raise LeaseEnded("the client's lease ended, and the change may not have been made")
             sent_under.append(lease)
-            origin = Origin(lease, sequence, next(iter(self._unanswered), self._next_sequence))
+            origin = RequestOrigin(
+                lease, sequence, next(iter(self._unanswered), self._next_sequence)
+            )
             try:
                 reply = await self._channel.call(request, origin)
             except LeaseEnded:
@@ -237,7 +239,7 @@ class Lease:
         while True:
             lease = self.granted.lease
             try:
-                return await self._channel.call(request, Origin(lease))
+                return await self._channel.call(request, RequestOrigin(lease))
             except (Unreachable, TryAgain, LeaseEnded) as error:
                 failed_at = min(failed_at, trio.current_time())
                 silent_s = trio.current_time() - max(failed_at, self._channel.heard_at)
@@ -332,7 +334,7 @@ class Lease:
         """Return None if it was quiet, and the cache is wanted again."""
         with trio.CancelScope() as scope:
             self._quiet = scope if request.quiet_s else None
-            return await self._channel.call(request, Origin(lease))
+            return await self._channel.call(request, RequestOrigin(lease))
         return None
 
     def _pause_after_failure_s(self) -> float:

@@ -19,12 +19,12 @@ from nvstore.base.buffers import Bytes
 from nvstore.base.checksum import BLOCK_BYTES
 from nvstore.base.units import KIB
 from nvstore.fs.grants import Grants
-from nvstore.fs.journal import Batch, Journal
-from nvstore.fs.losses import Losses
+from nvstore.fs.journal import ChangeBatch, Journal
+from nvstore.fs.losses import UnreportedLosses
 from nvstore.fs.pending import NotHeld, Pending
 from nvstore.fs.writer import WriteBuffers
 from nvstore.protocol import acls, changes, files
-from nvstore.protocol.delegation import Change, Kind
+from nvstore.protocol.delegation import Change, ChangeKind
 from nvstore.protocol.files import NOW_NS, Attr, Entry, Facts
 from nvstore.protocol.limits import MAX_LINKS
 from nvstore.protocol.request import Request
@@ -56,7 +56,7 @@ class Full(Exception):
 class LocalChanges:
     def __init__(self, shared: WriteBuffers, writeback: bool) -> None:
         self.rounds: Voting
-        self.losses = Losses()
+        self.losses = UnreportedLosses()
         self.busy: Counter[int] = Counter()
         """The inodes that changes now under way at the server name."""
         self.created_at = -math.inf
@@ -95,7 +95,7 @@ class LocalChanges:
             if not (pending.holds(inode) and self._may_change(attr) and journal.fits(len(data))):
                 return False
             pending.put(attr)
-            draft = journal.start_draft(Change(Kind.APPEND, 0, inode), attr.round, attr.size)
+            draft = journal.start_draft(Change(ChangeKind.APPEND, 0, inode), attr.round, attr.size)
         attr = pending.attrs[inode]
         if not journal.write(draft, attr.size if offset == APPEND else offset, data):
             return False
@@ -142,7 +142,7 @@ class LocalChanges:
         self._version -= 1
         return self._version
 
-    def make(self, request: Request[Any], drafts: bool) -> tuple[Facts, Batch | None]:
+    def make(self, request: Request[Any], drafts: bool) -> tuple[Facts, ChangeBatch | None]:
         """Return no batch if it is part of a draft."""
         if isinstance(request, files.Create):
             return self._create(request, drafts)
@@ -165,11 +165,13 @@ class LocalChanges:
             self.journal.seal(change.inode)
         # Only the first can be refused, since the plans have checked the rest.
         attr = [self.pending.perform(change, 0) for change in planned][-1]
-        names = {(one.parent, one.name): one.inode * (one.kind == Kind.LINK) for one in planned}
+        names = {
+            (one.parent, one.name): one.inode * (one.kind == ChangeKind.LINK) for one in planned
+        }
         entries = tuple(Entry(*name, inode) for name, inode in names.items())
         return Facts(0, (attr,), entries), self._add(planned, directory.round)
 
-    def _create(self, request: files.Create, drafts: bool) -> tuple[Facts, Batch | None]:
+    def _create(self, request: files.Create, drafts: bool) -> tuple[Facts, ChangeBatch | None]:
         grants, pending, journal = self.grants, self.pending, self.journal
         if stat.S_IFMT(request.mode) not in changes.TYPES or request.acl is not None:
             raise Declined
@@ -192,7 +194,7 @@ class LocalChanges:
             raise Declined  # It would wait for the bytes of other files.
         rights, inode = acls.of_new(directory, request), grants.numbers[0]
         at_ns = self._time_in(directory)
-        where = (Kind.MAKE, at_ns, inode, directory.inode, request.name)
+        where = (ChangeKind.MAKE, at_ns, inode, directory.inode, request.name)
         owner = (rights.mode, request.uid, rights.gid)
         change = Change(*where, *owner, at_ns, at_ns, at_ns, request.target)
         attr = pending.perform(change, self._new_version())
@@ -206,10 +208,10 @@ class LocalChanges:
         grants.used_at = trio.current_time()
         return facts, None
 
-    def _set_attr(self, request: files.SetAttr) -> tuple[Facts, Batch | None]:
+    def _set_attr(self, request: files.SetAttr) -> tuple[Facts, ChangeBatch | None]:
         pending, journal, inode = self.pending, self.journal, request.inode
         draft = journal.drafts.get(inode)
-        is_new = draft is not None and draft.change.kind == Kind.MAKE
+        is_new = draft is not None and draft.change.kind == ChangeKind.MAKE
         if request.size is not None or not pending.holds(inode):
             raise Declined
         if not is_new:
@@ -220,7 +222,7 @@ class LocalChanges:
         attr = pending.attr(inode)
         at_ns = self._time_in(attr)
         change = Change(
-            *(Kind.SET, at_ns, inode, 0, b""),
+            *(ChangeKind.SET, at_ns, inode, 0, b""),
             attr.mode if request.mode is None else stat.S_IFMT(attr.mode) | request.mode & 0o7777,
             attr.uid if request.uid is None else request.uid,
             attr.gid if request.gid is None else request.gid,
@@ -243,14 +245,16 @@ class LocalChanges:
             self._require(attr)
         elif attr.inode in self.busy or not (attr.links == 1 or self.pending.holds(attr.inode)):
             raise Declined  # Others would see its other names, and the wrong count of them.
-        return Change(Kind.UNLINK, self._time_in(directory), attr.inode, directory.inode, name)
+        return Change(
+            ChangeKind.UNLINK, self._time_in(directory), attr.inode, directory.inode, name
+        )
 
     def _plan_link(self, attr: Attr, directory: Attr, name: bytes) -> Change:
         self._require(directory)
         fits = attr.round == directory.round and directory.is_directory and directory.links
         if not (fits and 0 < attr.links < MAX_LINKS and changes.is_plain_name(name)):
             raise Declined
-        return Change(Kind.LINK, self._time_in(directory), attr.inode, directory.inode, name)
+        return Change(ChangeKind.LINK, self._time_in(directory), attr.inode, directory.inode, name)
 
     def _plan_rename(self, request: files.Rename, source: Attr) -> list[Change]:
         pending, name = self.pending, request.new_name
@@ -271,7 +275,7 @@ class LocalChanges:
     def _time_in(self, attr: Attr) -> int:
         return max(self.grants.now_ns(), attr.ctime_ns + 1)
 
-    def _add(self, made: list[Change], round_id: int) -> Batch:
+    def _add(self, made: list[Change], round_id: int) -> ChangeBatch:
         self.grants.used_at = trio.current_time()
         return self.journal.add(made, round_id)
 

@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 _TELLING = (errno.EDQUOT, errno.ENOSPC, errno.EROFS)
 
 
-class Losses:
+class UnreportedLosses:
     def __init__(self) -> None:
         self.first: Error | None = None
         self.latest: Error | None = None

@@ -10,7 +10,7 @@ from dataclasses import replace
 import trio
 
 from nvstore.fs.cache import Cache
-from nvstore.protocol.changes import Tree
+from nvstore.protocol.changes import DelegatedTree
 from nvstore.protocol.delegation import BLOCK_BITS
 from nvstore.protocol.files import Attr, Entry, Facts
 
@@ -28,7 +28,7 @@ class NotKnown(Exception):
         self.key = key
 
 
-class Pending(Tree):
+class Pending(DelegatedTree):
     def __init__(self, cache: Cache) -> None:
         self.granted: set[int] = set()
         self.blocks: set[int] = set()

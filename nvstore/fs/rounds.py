@@ -63,7 +63,7 @@ class Target:
     holds_files: bool = False
 
 
-class Held(Protocol):
+class FilesForVote(Protocol):
     """Files that are kept back for a vote. A failure to store one aborts the round, and raises."""
 
     async def finish(self, rank: "Rank") -> None: ...
@@ -80,7 +80,7 @@ class JoinedRound:
     terms: Terms
     all_joined: bool = False
     may_hold: bool = False
-    held: Held | None = None
+    held: FilesForVote | None = None
     members: int = 0
     ballots: int = 0
     """How many ranks this client has in it, and how many of them are ready to vote."""
@@ -360,7 +360,7 @@ def _wait_for_votes_s(current: JoinedRound, _: int) -> float:
     return min(_VOTES_WAIT_S, current.terms.timeout_s / 100)
 
 
-async def _stops(held: Held) -> bool:
+async def _stops(held: FilesForVote) -> bool:
     """If not, the round is being aborted, and the answer to that ends it."""
     try:
         await held.stop()

@@ -12,7 +12,7 @@ from nvstore.extents.devices import Devices
 from nvstore.extents.keys import LentKeys
 from nvstore.extents.put import Contents, extents_in_a_stripe, store_stripe
 from nvstore.extents.runs import RunPlan, lanes_for, least_extent_bytes
-from nvstore.fs.batch import Batch
+from nvstore.fs.batch import WriteBatch
 from nvstore.protocol.extents import Extent
 from nvstore.protocol.layout import Layout
 from nvstore.protocol.limits import EXTENT_BYTES, WINDOW_BYTES
@@ -41,11 +41,11 @@ class StreamWriter:
         self._devices, self._keys, self._layout, self._nursery = devices, keys, layout, nursery
         self._writers, self._extent_bytes = writers, extent_bytes
         self._end = 0
-        self._filling = Batch(0.0)
-        self._stripe: list[tuple[Batch, int]] = []
+        self._filling = WriteBatch(0.0)
+        self._stripe: list[tuple[WriteBatch, int]] = []
         """Sealed batches that wait for more, each with its number in `_plan`."""
         self._plan: RunPlan | None = None
-        self._sealed: list[tuple[Batch, RunPlan | None]] = []
+        self._sealed: list[tuple[WriteBatch, RunPlan | None]] = []
         self._sending: dict[trio.CancelScope, int] = {}
         self._sent = trio.Event()
         self._failure: Error | None = None
@@ -109,7 +109,7 @@ class StreamWriter:
         await self._wait_until_sending(_EXTENTS_AT_ONCE - 1)
         await self._devices.prepare()
         self._check()
-        batch, self._filling = self._filling, Batch(0.0)
+        batch, self._filling = self._filling, WriteBatch(0.0)
         fits = batch.size_bytes >= least_extent_bytes(self._layout)
         large = 2 * batch.size_bytes >= self._extent_bytes
         room = self._plan is not None and not self._plan.is_full
@@ -131,12 +131,12 @@ class StreamWriter:
             self._start(self._stripe, self._plan)
             self._stripe = []
 
-    def _start(self, stripe: list[tuple[Batch, int]], plan: RunPlan | None) -> None:
+    def _start(self, stripe: list[tuple[WriteBatch, int]], plan: RunPlan | None) -> None:
         self._sending[scope := trio.CancelScope()] = len(stripe)
         self._nursery.start_soon(self._send, stripe, plan, scope)
 
     async def _send(
-        self, stripe: list[tuple[Batch, int]], plan: RunPlan | None, scope: trio.CancelScope
+        self, stripe: list[tuple[WriteBatch, int]], plan: RunPlan | None, scope: trio.CancelScope
     ) -> None:
         try:
             with scope:
@@ -161,7 +161,7 @@ class StreamWriter:
         self._failure = self._failure or error.again()  # Its traceback would pin the payload.
         for batch, _ in self._stripe:
             batch.buffers.clear()
-        self._filling, self._stripe = Batch(0.0), []
+        self._filling, self._stripe = WriteBatch(0.0), []
         for scope in self._sending:
             scope.cancel()
 

@@ -24,7 +24,7 @@ from nvstore.extents.devices import Devices
 from nvstore.extents.placement import PLACEMENT_TRIES
 from nvstore.extents.put import Contents, extents_in_a_stripe, store_stripe
 from nvstore.extents.runs import RunPlan, lanes_for, least_extent_bytes
-from nvstore.fs.batch import GATHER_BYTES, Batch, PlannedRun
+from nvstore.fs.batch import GATHER_BYTES, PlannedRun, WriteBatch
 from nvstore.fs.lease import Lease
 from nvstore.fs.merging import COPIES, Merging, Patch
 from nvstore.fs.metadata import Metadata
@@ -60,7 +60,7 @@ class WriteBuffers:
     devices: Devices
     budget: Budget
     nursery: trio.Nursery
-    filling: dict["Writer", Batch] = field(default_factory=dict)
+    filling: dict["Writer", WriteBatch] = field(default_factory=dict)
 
     @property
     def batches_in_a_stripe(self) -> int:
@@ -88,7 +88,7 @@ class WriteBuffers:
 class _Stripe:
     """Batches that are stored together. More may join until it is closed."""
 
-    batches: list[Batch] = field(default_factory=list)
+    batches: list[WriteBatch] = field(default_factory=list)
     closed: trio.Event = field(default_factory=trio.Event)
 
 
@@ -106,7 +106,7 @@ class Writer:
         self._shared = shared
         self._on_commit = on_commit
         self._on_loss = on_loss
-        self._batches: deque[Batch] = deque()
+        self._batches: deque[WriteBatch] = deque()
         self._stripe: _Stripe | None = None
         self._run: PlannedRun | None = None
         """The one that the next batch may join."""
@@ -223,9 +223,9 @@ class Writer:
                 shared.budget.give(size_bytes)
                 raise self._loss.again()
 
-    def _open_batch(self) -> Batch:
+    def _open_batch(self) -> WriteBatch:
         self.seal()
-        batch = self._shared.filling[self] = Batch(trio.current_time())
+        batch = self._shared.filling[self] = WriteBatch(trio.current_time())
         self._batches.append(batch)
         return batch
 
@@ -238,7 +238,7 @@ class Writer:
         if not batch.room_bytes:
             self.seal()
 
-    def _plan(self, batch: Batch, is_last: bool) -> None:
+    def _plan(self, batch: WriteBatch, is_last: bool) -> None:
         """Give a sealed batch its place in a run, if it can have one."""
         granted, run, self._run = self._shared.lease.granted, self._run, None
         whole = len(batch.ranges) == 1 and not batch.merging and not granted.block
@@ -254,7 +254,7 @@ class Writer:
         run.end = APPEND if batch.low == APPEND else batch.high
         self._run = None if is_last or run.plan.is_full else run
 
-    def _hurry(self, batch: Batch) -> None:
+    def _hurry(self, batch: WriteBatch) -> None:
         batch.awaited = True
         self._changed.set()
 
@@ -292,14 +292,14 @@ class Writer:
             finally:
                 self._committing = False
 
-    def _release(self, batch: Batch) -> None:
+    def _release(self, batch: WriteBatch) -> None:
         budget, batch.released_bytes = self._shared.budget, batch.lent_bytes
         is_short = budget.free_bytes < budget.total_bytes // 2
         if is_short and batch.planned and batch.size_bytes - batch.lent_bytes >= GATHER_BYTES:
             batch.buffers, batch.released_bytes = [], batch.size_bytes
         budget.give(batch.released_bytes)
 
-    async def _commit_or_wait(self, ready: list[Batch]) -> None:
+    async def _commit_or_wait(self, ready: list[WriteBatch]) -> None:
         first = ready[0]
         if self._is_worth_waiting(ready):
             self._changed = trio.Event()
@@ -311,7 +311,7 @@ class Writer:
         if ready := self._ready():
             await (self._merge(ready[0]) if ready[0].merging else self._commit(ready))
 
-    def _is_worth_waiting(self, ready: list[Batch]) -> bool:
+    def _is_worth_waiting(self, ready: list[WriteBatch]) -> bool:
         """Whether they are all of one run, and more of it is on its way or may be."""
         run = ready[0].run
         if run is None or trio.current_time() >= ready[0].stored_at + self._run_s:
@@ -322,7 +322,7 @@ class Writer:
             return run is self._run
         return self._batches[len(ready)].extent is None
 
-    async def _store(self, batches: list[Batch]) -> None:
+    async def _store(self, batches: list[WriteBatch]) -> None:
         if (merging := batches[0].merging) and batches[0].keys:
             await merging.prepare(batches[0].keys)
             return
@@ -335,11 +335,11 @@ class Writer:
             batch.extent, batch.stored_at = extent, trio.current_time()
             batch.run = run if run and run.plan.holds(extent) else None
 
-    def _ready(self) -> list[Batch]:
+    def _ready(self) -> list[WriteBatch]:
         if self._batches and (merging := self._batches[0].merging):
             return [self._batches[0]] if merging.prepared else []
         stored = itertools.takewhile(lambda batch: batch.extent, self._batches)
-        ready, ranges = list[Batch](), 0
+        ready, ranges = list[WriteBatch](), 0
         for run, group in itertools.groupby(stored, lambda batch: batch.run):
             batches = list(group)
             if run and len(batches) > 1:  # A run has a commit to itself.
@@ -350,7 +350,7 @@ class Writer:
                 ready.append(batch)
         return ready
 
-    async def _commit(self, batches: list[Batch]) -> None:
+    async def _commit(self, batches: list[WriteBatch]) -> None:
         try:
             committed, extents = await self._offer(batches)
         except Error as error:
@@ -364,7 +364,7 @@ class Writer:
                 self._retire(self._batches.popleft())
                 batch.committed.resolve(None)
 
-    async def _merge(self, batch: Batch) -> None:
+    async def _merge(self, batch: WriteBatch) -> None:
         assert batch.merging is not None and batch.keys is not None
         try:
             await batch.merging.commit(batch.keys)
@@ -375,7 +375,7 @@ class Writer:
             self._retire(self._batches.popleft())
             batch.committed.resolve(None)
 
-    async def _offer(self, batches: list[Batch]) -> tuple[Committed, list[Extent]]:
+    async def _offer(self, batches: list[WriteBatch]) -> tuple[Committed, list[Extent]]:
         for tries in itertools.count(1):
             extents = [batch.extent for batch in batches if batch.extent]
             try:
@@ -395,7 +395,9 @@ class Writer:
                 await self._store_elsewhere(batch)
         raise AssertionError("the last try returns or raises")
 
-    async def _offer_as_run(self, batches: list[Batch], extents: list[Extent]) -> Committed | None:
+    async def _offer_as_run(
+        self, batches: list[WriteBatch], extents: list[Extent]
+    ) -> Committed | None:
         """Return None if they have to be committed as extents of their own."""
         run = batches[0].run
         if run is None or len(batches) < 2 or any(batch.run is not run for batch in batches):
@@ -410,7 +412,7 @@ class Writer:
         slices = replace(part, offset=reply.offsets[0]).slices()
         return Committed(reply.facts, reply.previous_version, tuple(slices))
 
-    async def _store_elsewhere(self, batch: Batch) -> None:
+    async def _store_elsewhere(self, batch: WriteBatch) -> None:
         assert batch.extent is not None and batch.keys is not None
         devices, layout = self._shared.devices, self._shared.lease.granted.layout
         if batch.planned and not mending.is_misplaced(devices, batch.extent):
@@ -421,7 +423,7 @@ class Writer:
         else:
             batch.extent = await mending.store_again(devices, batch.keys, batch.extent, layout)
 
-    def _retire(self, batch: Batch) -> None:
+    def _retire(self, batch: WriteBatch) -> None:
         batch.buffers = []
         self._shared.budget.give(batch.charged_bytes - batch.released_bytes)
         if batch.keys is not None:

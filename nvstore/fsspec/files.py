@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 _READ_BUFFER_BYTES = 64 * KIB
 
 
-class Reader(io.BufferedReader):
+class LineReader(io.BufferedReader):
     """The buffer is for lines and other tiny reads. The library reads ahead by itself."""
 
     def __init__(self, fs: AbstractFileSystem, path: str, file: File) -> None:
@@ -45,7 +45,7 @@ class Reader(io.BufferedReader):
         """Leave it to the File, whose finalizer does not wait as `close` does."""
 
 
-class Writer(Draft):
+class DraftWriter(Draft):
     """A draft that is dropped also when a library closes it because of an exception."""
 
     def __init__(self, tree: Tree, path: str, mode: str, autocommit: bool) -> None:
@@ -130,7 +130,7 @@ def replacing_local(path: str) -> Iterator[str]:
             os.remove(draft)
 
 
-def _reopen(fs: AbstractFileSystem, path: str, position: int) -> Reader:
-    file: Reader = fs.open(path)
+def _reopen(fs: AbstractFileSystem, path: str, position: int) -> LineReader:
+    file: LineReader = fs.open(path)
     file.seek(position)
     return file

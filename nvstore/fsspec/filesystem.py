@@ -37,8 +37,8 @@ from nvstore.base.units import parse_duration, parse_size
 from nvstore.fs.settings import DEFAULT_BUFFER_BYTES, DEFAULT_CONNECT_TIMEOUT_S, Settings
 from nvstore.fsspec import transactions
 from nvstore.fsspec.blocks import BlockReader
-from nvstore.fsspec.files import Compressing, Reader, TextWriter, Writer, replacing_local
-from nvstore.fsspec.transactions import Transaction
+from nvstore.fsspec.files import Compressing, DraftWriter, LineReader, TextWriter, replacing_local
+from nvstore.fsspec.transactions import DraftTransaction
 from nvstore.fsspec.trees import COPY_BYTES, carry, remove_tree
 from nvstore.protocol.limits import DEFAULT_IO_TIMEOUT_S
 
@@ -326,11 +326,11 @@ class NvstoreFileSystem(AbstractFileSystem, metaclass=_Instances):
         return compr[codec](file, mode="r") if "r" in mode else Compressing(file, codec)
 
     @property
-    def transaction(self) -> Transaction:
+    def transaction(self) -> DraftTransaction:
         """The one that the calling thread or task is in, or else a new one."""
-        return transactions.current(self) or Transaction(self)
+        return transactions.current(self) or DraftTransaction(self)
 
-    def start_transaction(self) -> Transaction:
+    def start_transaction(self) -> DraftTransaction:
         (transaction := self.transaction).start()
         return transaction
 
@@ -360,13 +360,13 @@ class NvstoreFileSystem(AbstractFileSystem, metaclass=_Instances):
         return self._open_file(path, mode, autocommit, transaction)
 
     def _open_file(
-        self, path: str, mode: str, autocommit: bool, transaction: Transaction | None
+        self, path: str, mode: str, autocommit: bool, transaction: DraftTransaction | None
     ) -> Any:
         volume, inner = self._locate_file(path)
         if (mode := mode.replace("b+", "+b")) == "rb":
-            return Reader(self, path, volume.open(inner))
+            return LineReader(self, path, volume.open(inner))
         if mode in _DRAFT_MODES:
-            draft = Writer(volume, inner, mode, autocommit and transaction is None)
+            draft = DraftWriter(volume, inner, mode, autocommit and transaction is None)
             if transaction:
                 transaction.files.append(draft)
             return draft

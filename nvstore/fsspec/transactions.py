@@ -19,14 +19,14 @@ from nvstore.base.errors import Busy, InvalidArgument
 from nvstore.base.text import quoted
 from nvstore.fsspec.callers import threads_served_by_arrow
 
-_begun: ContextVar[tuple["Transaction", ...]] = ContextVar("nvstore transactions", default=())
+_begun: ContextVar[tuple["DraftTransaction", ...]] = ContextVar("nvstore transactions", default=())
 """A task that inherits these may outlive them, so only those in `_open` count."""
-_open: dict["Transaction", int] = {}
+_open: dict["DraftTransaction", int] = {}
 """With the thread that began each."""
 os.register_at_fork(after_in_child=_open.clear)  # A child's files would never be committed.
 
 
-def current(fs: Any) -> "Transaction | None":
+def current(fs: Any) -> "DraftTransaction | None":
     """Return the transaction that a file opened here and now belongs to."""
     if not _open:
         return None
@@ -44,20 +44,20 @@ def current(fs: Any) -> "Transaction | None":
     return found
 
 
-class Transaction(fsspec.transaction.Transaction):
+class DraftTransaction(fsspec.transaction.Transaction):
     """A `with` inside another gives its files to the outer one, or drops only its own."""
 
     files: deque[Draft]
     cluster: ClusterFile
 
-    def __init__(self, fs: Any, outer: "Transaction | None" = None) -> None:
+    def __init__(self, fs: Any, outer: "DraftTransaction | None" = None) -> None:
         super().__init__(fs)
         self._outer = outer
         self._entered = False
 
-    def __enter__(self) -> "Transaction":
+    def __enter__(self) -> "DraftTransaction":
         if self._entered:
-            return Transaction(self.fs, self).__enter__()
+            return DraftTransaction(self.fs, self).__enter__()
         if self not in _open:
             self.start()
         self._entered = True

@@ -15,7 +15,7 @@ from dataclasses import replace
 from nvstore.base.errors import AlreadyExists, InvalidArgument, NotEmpty, NotFound
 from nvstore.base.text import quoted
 from nvstore.protocol import acls
-from nvstore.protocol.delegation import Change, Kind
+from nvstore.protocol.delegation import Change, ChangeKind
 from nvstore.protocol.files import Attr
 from nvstore.protocol.limits import (
     CONTROL_NAME,
@@ -37,7 +37,7 @@ def is_plain_name(name: bytes) -> bool:
     return not odd and len(name) <= MAX_NAME_BYTES
 
 
-class Tree(abc.ABC):
+class DelegatedTree(abc.ABC):
     """A change that is refused has changed nothing."""
 
     @abc.abstractmethod
@@ -60,15 +60,15 @@ class Tree(abc.ABC):
     def perform(self, change: Change, data_version: int) -> Attr:
         """Return the change's inode as it leaves it."""
         match change.kind:
-            case Kind.MAKE:
+            case ChangeKind.MAKE:
                 attr = self._make(change, data_version)
-            case Kind.APPEND:
+            case ChangeKind.APPEND:
                 attr = self._append(change, data_version)
-            case Kind.SET:
+            case ChangeKind.SET:
                 attr = self._set(change)
-            case Kind.LINK:
+            case ChangeKind.LINK:
                 attr = self._link(change)
-            case Kind.UNLINK:
+            case ChangeKind.UNLINK:
                 attr = self._unlink(change)
             case _:
                 raise InvalidArgument("a change is of an unknown kind")

@@ -54,7 +54,7 @@ class GiveBack(Request[Done]):
     """End all of the lease's delegations."""
 
 
-class Kind(enum.IntEnum):
+class ChangeKind(enum.IntEnum):
     MAKE = 1
     APPEND = 2
     SET = 3
@@ -64,7 +64,7 @@ class Kind(enum.IntEnum):
 
 @record
 class Change:
-    """`changes.Tree` says what each kind means. A rename is a link and an unlink in one batch."""
+    """`DelegatedTree` says what each kind means. A rename is a link and an unlink in one batch."""
 
     kind: int
     at_ns: int

@@ -16,7 +16,7 @@ _FIELDS = struct.Struct("<BBHIIIQQQQ")
 HEADER_BYTES = _FIELDS.size + 4
 
 
-class Kind(enum.IntEnum):
+class FrameKind(enum.IntEnum):
     REQUEST = 1
     REPLY = 2
     FAILURE = 3
@@ -27,7 +27,7 @@ class Kind(enum.IntEnum):
     RECEIPT = 6
 
 
-class Origin(NamedTuple):
+class RequestOrigin(NamedTuple):
     """Whose request this is. The sender has the replies to all sequences below `watermark`."""
 
     lease: int = 0
@@ -35,7 +35,7 @@ class Origin(NamedTuple):
     watermark: int = 0
 
 
-NO_ORIGIN = Origin()
+NO_ORIGIN = RequestOrigin()
 
 
 class Header(NamedTuple):
@@ -45,16 +45,16 @@ class Header(NamedTuple):
     payload_bytes: int
     body_checksum: int
     call: int
-    origin: Origin
+    origin: RequestOrigin
 
 
 def pack_frame(
-    kind: Kind,
+    kind: FrameKind,
     call: int,
     body: bytes = b"",
     payload_bytes: int = 0,
     code: int = 0,
-    origin: Origin = NO_ORIGIN,
+    origin: RequestOrigin = NO_ORIGIN,
 ) -> bytes:
     """Return a frame up to its payload."""
     if len(body) > MAX_BODY_BYTES:
@@ -67,11 +67,11 @@ def unpack_header(raw: bytes | memoryview) -> Header:
     if len(raw) != HEADER_BYTES or crc32c(raw[:-4]) != int.from_bytes(raw[-4:], "little"):
         raise ProtocolError("a frame header does not match its checksum")
     kind, flags, code, body_bytes, payload_bytes, checksum, call, *origin = _FIELDS.unpack_from(raw)
-    if flags or not Kind.REQUEST <= kind <= Kind.RECEIPT:
+    if flags or not FrameKind.REQUEST <= kind <= FrameKind.RECEIPT:
         raise ProtocolError(f"a frame has the unknown kind {kind} or flags {flags}")
     if body_bytes > MAX_BODY_BYTES or payload_bytes > EXTENT_BYTES:
         raise ProtocolError(f"a frame of {body_bytes + payload_bytes} bytes is over the limit")
-    return Header(kind, code, body_bytes, payload_bytes, checksum, call, Origin(*origin))
+    return Header(kind, code, body_bytes, payload_bytes, checksum, call, RequestOrigin(*origin))
 
 
 def check_body(header: Header, body: bytes | memoryview) -> None:

@@ -18,7 +18,7 @@ MAX_PAGE_ITEMS = 1024
 
 
 @record
-class Peer:
+class MirrorPeer:
     """The volume at the other end."""
 
     cluster: bytes
@@ -32,11 +32,11 @@ class Base:
 
     name: str
     created_ns: int
-    peer: Peer
+    peer: MirrorPeer
     """Whom it was taken for."""
 
 
-class Kind(enum.IntEnum):
+class PageKind(enum.IntEnum):
     """What a pass sends, in this order."""
 
     INODES = 0
@@ -66,7 +66,7 @@ class PassPosition:
         return self.kind, self.inode, self.name, self.offset
 
 
-START, END = PassPosition(), PassPosition(int(Kind.END))
+START, END = PassPosition(), PassPosition(int(PageKind.END))
 
 
 @record
@@ -104,7 +104,7 @@ class Truncation:
 
 @record
 class Rows:
-    """The rows that are new or may have changed, in order of `Kind`."""
+    """The rows that are new or may have changed, in order of `PageKind`."""
 
     inodes: tuple[Attr, ...] = ()
     entries: tuple[Entry, ...] = ()
@@ -156,7 +156,7 @@ class Page:
 @record
 class Bases:
     bases: tuple[Base, ...]
-    upstream: Peer | None
+    upstream: MirrorPeer | None
     """Whom this volume follows, if it is a mirror itself."""
 
 
@@ -167,14 +167,14 @@ class ListBases(Request[Bases]):
 
 @request(321, Access.WRITE, Effect.ONCE)
 class TakeBase(Request[Base]):
-    peer: Peer
+    peer: MirrorPeer
 
 
 @request(322, Access.WRITE, Effect.ONCE)
 class SettleBases(Request[Done]):
     """Note which snapshot the peer shows, if any, and let go of those that it cannot need."""
 
-    peer: Peer
+    peer: MirrorPeer
     shown: str
     unneeded: tuple[str, ...]
 
@@ -212,7 +212,7 @@ class Claim:
 class ClaimMirror(Request[Claim]):
     """Become the one lease that feeds this mirror. It discards nothing that was ever shown."""
 
-    source: Peer
+    source: MirrorPeer
     bases: tuple[Base, ...]
 
 
@@ -220,7 +220,7 @@ class ClaimMirror(Request[Claim]):
 class MakeMirror(Request[Done]):
     """Have the volume follow this source, from the newest snapshot that both have."""
 
-    source: Peer
+    source: MirrorPeer
     bases: tuple[Base, ...]
     discard: bool
     """Without it, the volume must be empty."""

@@ -26,7 +26,7 @@ class Effect(enum.Enum):
     ONCE = "carries a sequence number, and its outcome is stored"
 
 
-class Check(enum.Enum):
+class FieldCheck(enum.Enum):
     """What the server does with a field when a token sends it. The field's type says which."""
 
     INODE = "must be within the token's reach, and the root stands for the token's top"
@@ -34,9 +34,9 @@ class Check(enum.Enum):
     GID = "becomes the token's group, unless it is one of them"
 
 
-ReachableInode = Annotated[int, Check.INODE]
-CallerUid = Annotated[int, Check.UID]
-CallerGid = Annotated[int, Check.GID]
+ReachableInode = Annotated[int, FieldCheck.INODE]
+CallerUid = Annotated[int, FieldCheck.UID]
+CallerGid = Annotated[int, FieldCheck.GID]
 
 
 class Request(Generic[Reply]):

@@ -17,7 +17,7 @@ COPY = struct.Struct("<Q16s")
 """A device and a key."""
 
 
-class Status(enum.IntEnum):
+class RowStatus(enum.IntEnum):
     MAPPED = 0
     """A regular file, which is its parts joined."""
     MISSING = 1

@@ -14,7 +14,7 @@ from nvstore.base.buffers import Bytes
 from nvstore.base.errors import Error, InvalidArgument, ProtocolError, Unreachable, rebuild
 from nvstore.base.node_keys import GUEST
 from nvstore.protocol import codec
-from nvstore.protocol.frames import NO_ORIGIN, Header, Kind, Origin, pack_frame
+from nvstore.protocol.frames import NO_ORIGIN, FrameKind, Header, RequestOrigin, pack_frame
 from nvstore.protocol.request import Failure, Request
 from nvstore.rpc.crowding import Crowded
 from nvstore.rpc.dialing import Endpoint as Endpoint
@@ -30,7 +30,7 @@ SILENCE_S = 5
 _ALIVE_S = 15.0
 """A crowded server may have no room in its queue for the next few attempts to connect."""
 _SECRETS_IDLE_S = 10.0
-_REPLIES = (Kind.REPLY, Kind.LENT_REPLY)
+_REPLIES = (FrameKind.REPLY, FrameKind.LENT_REPLY)
 
 
 @dataclass(slots=True)
@@ -63,7 +63,7 @@ class _Connection:
                     try:
                         while True:
                             await self._receive_reply(header := await self.frames.receive_header())
-                            if header.kind == Kind.LENT_REPLY:
+                            if header.kind == FrameKind.LENT_REPLY:
                                 nursery.start_soon(self._send_receipt, header.call)
                     except Error as error:
                         self.fail(str(error))
@@ -82,7 +82,7 @@ class _Connection:
     async def call(
         self,
         request: Request[Any],
-        origin: Origin,
+        origin: RequestOrigin,
         payload: Sequence[Bytes],
         into: Sequence[memoryview],
     ) -> Any:
@@ -91,7 +91,9 @@ class _Connection:
         except (OverflowError, TypeError, UnicodeError) as error:
             raise InvalidArgument(f"a value cannot be sent: {error}") from None
         number = next(self._numbers)
-        frame = pack_frame(Kind.REQUEST, number, body, sum(map(len, payload)), request.CODE, origin)
+        frame = pack_frame(
+            FrameKind.REQUEST, number, body, sum(map(len, payload)), request.CODE, origin
+        )
         call = self._calls[number] = _Call(request.REPLY, into)
         try:
             if not request.quiet_s:
@@ -113,12 +115,12 @@ class _Connection:
     async def _receive_reply(self, header: Header) -> None:
         body = await self.frames.receive_body(header)
         call = self._calls.get(header.call)
-        if header.kind == Kind.WORKING:
+        if header.kind == FrameKind.WORKING:
             self.working_at = self.frames.received_at
-        if header.kind == Kind.WORKING or call is None:
+        if header.kind == FrameKind.WORKING or call is None:
             await self.frames.discard(header.payload_bytes)
             return
-        if header.kind == Kind.FAILURE and not header.payload_bytes:
+        if header.kind == FrameKind.FAILURE and not header.payload_bytes:
             failure = codec.decode(Failure, body)
             call.error = rebuild(failure.name, failure.errno, failure.message)
         elif header.kind in _REPLIES and header.payload_bytes == sum(map(len, call.into)):
@@ -134,7 +136,7 @@ class _Connection:
 
     async def _send_receipt(self, number: int) -> None:
         with contextlib.suppress(Unreachable):
-            await self.frames.send(pack_frame(Kind.RECEIPT, number))
+            await self.frames.send(pack_frame(FrameKind.RECEIPT, number))
 
     async def _wait_quietly(self, call: _Call, quiet_s: float) -> None:
         self._quiet_calls += 1
@@ -216,7 +218,7 @@ class Channel:
     async def call(
         self,
         request: Request[R],
-        origin: Origin = NO_ORIGIN,
+        origin: RequestOrigin = NO_ORIGIN,
         payload: Sequence[Bytes] = (),
         into: Sequence[memoryview] = (),
     ) -> R:

@@ -18,7 +18,7 @@ from nvstore.base.errors import AccessDenied, Error, ProtocolError, Unreachable,
 from nvstore.base.node_keys import GUEST, credential_in
 from nvstore.base.units import KIB, MIB
 from nvstore.protocol import codec
-from nvstore.protocol.frames import Header, Kind, Origin, pack_frame
+from nvstore.protocol.frames import FrameKind, Header, RequestOrigin, pack_frame
 from nvstore.protocol.limits import EXTENT_BYTES, MAX_BODY_BYTES
 from nvstore.protocol.read_queues import OpenReadQueue
 from nvstore.protocol.request import Failure, Request
@@ -84,7 +84,7 @@ class Call:
     """One request being answered. Its buffers return to the pool once the reply is sent."""
 
     peer: Peer
-    origin: Origin
+    origin: RequestOrigin
     pool: BufferPool
     tenant: Tenant
     payload: memoryview = _NO_PAYLOAD
@@ -294,11 +294,11 @@ class _Connection:
         self._server.watched[self] = None
 
     async def _receive_call(self, header: Header) -> None:
-        if header.kind == Kind.RECEIPT and not (header.body_bytes or header.payload_bytes):
+        if header.kind == FrameKind.RECEIPT and not (header.body_bytes or header.payload_bytes):
             self._loans.note_receipt(header.call)
             return
         kind, handler = self._server.routes.get(header.code, (None, _refuse_unknown))
-        if header.kind != Kind.REQUEST or (kind and header.payload_bytes > kind.PAYLOAD_BYTES):
+        if header.kind != FrameKind.REQUEST or (kind and header.payload_bytes > kind.PAYLOAD_BYTES):
             raise ProtocolError("a frame is not a request, or has too much payload")
         if self._is_guest and header.body_bytes > GUEST_BODY_BYTES:
             raise ProtocolError("a guest's request is too large")
@@ -367,10 +367,13 @@ class _Connection:
                 payload = call.reply_payload
                 # With an early receipt, a token's holder could read what the buffer holds next.
                 lent = not self._peer.token and self._loans.allow(payload, call.borrowed)
-                kind = Kind.LENT_REPLY if lent else Kind.REPLY
+                kind = FrameKind.LENT_REPLY if lent else FrameKind.REPLY
                 frame = pack_frame(kind, number, body, sum(map(len, payload)))
             except Exception as error:
-                frame, payload = pack_frame(Kind.FAILURE, number, _describe(error, request)), ()
+                frame, payload = (
+                    pack_frame(FrameKind.FAILURE, number, _describe(error, request)),
+                    (),
+                )
                 lent = False
                 failure = type(error).__name__ if isinstance(error, Error) else "Error"
             if meter:
@@ -409,7 +412,7 @@ class _Connection:
 
     async def _show_life(self) -> None:
         with contextlib.suppress(Unreachable):
-            await self._frames.send(pack_frame(Kind.WORKING, 0))
+            await self._frames.send(pack_frame(FrameKind.WORKING, 0))
 
 
 async def _refuse_unknown(call: Call, code: int) -> object:

@@ -36,7 +36,7 @@ class DataFile(Protocol):
 
 
 @dataclass(slots=True)
-class Wanted:
+class WantedItem:
     item: ReadItem
     stored: _StorageInfo
     dtype: torch.dtype | None = None
@@ -72,7 +72,7 @@ class Wanted:
         return Need(name, ((offset, body), (start, start + count * self.dtype.itemsize)))
 
 
-class Contents:
+class ItemIndex:
     """Finds where items are stored."""
 
     def __init__(self, metadata: Metadata) -> None:
@@ -80,9 +80,9 @@ class Contents:
         self._shapes: dict[str, dict[torch.Size, torch.Size]] = {}
         self._needs: dict[tuple[object, ...], Need] = {}
 
-    def find(self, item: ReadItem) -> Wanted:
+    def find(self, item: ReadItem) -> WantedItem:
         index = item.storage_index
-        wanted = Wanted(item, self._metadata.storage_data[index])
+        wanted = WantedItem(item, self._metadata.storage_data[index])
         entry = self._metadata.state_dict_metadata.get(index.fqn)
         if isinstance(entry, TensorStorageMetadata):
             if index.fqn not in self._shapes:
@@ -115,7 +115,7 @@ class Loader:
         self._claimed: list[tuple[int, int]] = []
         """The addresses that `_reads` will fill, in order."""
 
-    def load(self, wanted: Sequence[Wanted]) -> None:
+    def load(self, wanted: Sequence[WantedItem]) -> None:
         for batch in _batches(sorted(wanted, key=lambda one: one.stored.offset)):
             started = [self._start(*pair) for pair in zip(batch, self._starts(batch), strict=True)]
             self._drain()
@@ -124,7 +124,7 @@ class Loader:
                     self._planner.commit_tensor(one.item, target)
         self._bounce.release()
 
-    def _starts(self, batch: Sequence[Wanted]) -> list[memoryview]:
+    def _starts(self, batch: Sequence[WantedItem]) -> list[memoryview]:
         scratch = memoryview(bytearray(sum(one.first_bytes() for one in batch)))
         starts, used = [], 0
         runs: list[tuple[int, int, int]] = []
@@ -137,7 +137,7 @@ class Loader:
         self._read([(offset, scratch[start:end]) for offset, start, end in runs])
         return starts
 
-    def _start(self, one: Wanted, start: memoryview) -> torch.Tensor | None:
+    def _start(self, one: WantedItem, start: memoryview) -> torch.Tensor | None:
         """Load an item, or queue its reads. Return its tensor if that is yet to be committed."""
         if one.item.type == LoadItemType.BYTE_IO:
             self._planner.load_bytes(one.item, _decoded(one, start))
@@ -162,7 +162,7 @@ class Loader:
         self._planner.commit_tensor(one.item, target)
         return None
 
-    def _queue(self, one: Wanted, offset: int, target: torch.Tensor) -> None:
+    def _queue(self, one: WantedItem, offset: int, target: torch.Tensor) -> None:
         assert one.dtype is not None
         strides, item_bytes = layout.strides(one.shape), one.dtype.itemsize
         offset += one.start_bytes()
@@ -195,7 +195,7 @@ class Loader:
         if reads and self._file.read_ranges(reads) < sum(len(into) for _, into in reads):
             raise Corrupt(f"{quoted(self._file.name)} is shorter than the metadata says")
 
-    def _unpickled(self, one: Wanted, start: memoryview) -> torch.Tensor:
+    def _unpickled(self, one: WantedItem, start: memoryview) -> torch.Tensor:
         if len(start) < one.stored.length:
             head, start = start, memoryview(bytearray(one.stored.length))
             start[: len(head)] = head
@@ -211,8 +211,8 @@ class Loader:
         return tensor
 
 
-def _batches(wanted: Sequence[Wanted]) -> Iterator[list[Wanted]]:
-    batch: list[Wanted] = []
+def _batches(wanted: Sequence[WantedItem]) -> Iterator[list[WantedItem]]:
+    batch: list[WantedItem] = []
     total_bytes = scratch_bytes = 0
     for one in wanted:
         batch.append(one)
@@ -225,7 +225,7 @@ def _batches(wanted: Sequence[Wanted]) -> Iterator[list[Wanted]]:
         yield batch
 
 
-def _decoded(one: Wanted, stored: memoryview) -> io.BytesIO:
+def _decoded(one: WantedItem, stored: memoryview) -> io.BytesIO:
     archive = io.BytesIO(stored)
     if not one.stored.transform_descriptors:
         return archive
@@ -237,7 +237,7 @@ def _decoded(one: Wanted, stored: memoryview) -> io.BytesIO:
     return io.BytesIO(stream.read(-1))
 
 
-def _part(one: Wanted, tensor: torch.Tensor) -> torch.Tensor:
+def _part(one: WantedItem, tensor: torch.Tensor) -> torch.Tensor:
     for dim, (start, size) in enumerate(
         zip(one.item.storage_offsets, one.item.lengths, strict=True)
     ):

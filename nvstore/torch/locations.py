@@ -41,7 +41,7 @@ class RangeFile(Protocol):
     def discard(self) -> None: ...
 
 
-class Folder(Protocol):
+class CheckpointFolder(Protocol):
     def stat(self, path: str) -> os.stat_result: ...
 
     def listdir(self) -> list[str]: ...
@@ -115,7 +115,7 @@ class Location:
         assert self._volume is not None
         return self._volume.read_many(paths, errors="return")
 
-    def hold(self, path: str) -> Folder:
+    def hold(self, path: str) -> CheckpointFolder:
         if self._volume:
             return self._volume.open_directory(path)
         return LocalDirectory(path)
@@ -140,7 +140,7 @@ def write_whole(current: Round, name: str, data: bytes) -> None:
         file.discard()
 
 
-def read_whole(folder: Folder, name: str) -> bytearray:
+def read_whole(folder: CheckpointFolder, name: str) -> bytearray:
     file = folder.open(name, "rb")
     try:
         data = bytearray(file.stat().st_size)

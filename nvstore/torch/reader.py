@@ -32,9 +32,9 @@ from nvstore.protocol.checkpoints import RoundState
 from nvstore.protocol.limits import STAGING_PREFIX
 from nvstore.torch import layout, locations
 from nvstore.torch.load_group import LoadGroup
-from nvstore.torch.loading import Contents, DataFile, Loader, Wanted
-from nvstore.torch.locations import AnyCluster, AnyPlace, Folder, Location
-from nvstore.torch.sharing import Orders, Sharing, make_orders
+from nvstore.torch.loading import DataFile, ItemIndex, Loader, WantedItem
+from nvstore.torch.locations import AnyCluster, AnyPlace, CheckpointFolder, Location
+from nvstore.torch.sharing import Sharing, SharingOrders, make_orders
 
 _RANK_METADATA = re.compile(r"__\d+" + re.escape(layout.METADATA_NAME))
 
@@ -48,7 +48,7 @@ class _Opened:
 @dataclass(slots=True)
 class _JointLoad:
     group: LoadGroup
-    orders: list[Orders] | None = None
+    orders: list[SharingOrders] | None = None
     """The coordinator's, from planning until they are scattered."""
     begun: bool = False
     """The ranks have their orders, and this one will be told when all have finished."""
@@ -64,7 +64,7 @@ class StorageReader(storage.StorageReader):
     def __init__(self, place: AnyPlace, *, cluster: AnyCluster = None) -> None:
         self._place = locations.parse(place)
         self._cluster = cluster
-        self._folder: Folder | None = None
+        self._folder: CheckpointFolder | None = None
         self._inode = 0
         self._lone_ranks = 0
         """How many ranks saved it, if they did so without collectives."""
@@ -224,9 +224,9 @@ class StorageReader(storage.StorageReader):
             raise opened
         return opened
 
-    def _make_orders(self, group: LoadGroup, plans: list[LoadPlan]) -> list[Orders]:
+    def _make_orders(self, group: LoadGroup, plans: list[LoadPlan]) -> list[SharingOrders]:
         assert self._metadata is not None
-        contents = Contents(self._metadata)
+        contents = ItemIndex(self._metadata)
         needs = [contents.needs(plan.items) for plan in plans]
         return make_orders(needs, group.device is not None, self._map_files)
 
@@ -301,17 +301,17 @@ class StorageReader(storage.StorageReader):
         metadata.storage_meta = replace(found, load_id=str(uuid.uuid4()))
         return metadata
 
-    def _by_file(self, items: list[ReadItem]) -> dict[str, list[Wanted]]:
+    def _by_file(self, items: list[ReadItem]) -> dict[str, list[WantedItem]]:
         assert self._metadata is not None
         by_file = defaultdict(list)
-        for wanted in map(Contents(self._metadata).find, items):
+        for wanted in map(ItemIndex(self._metadata).find, items):
             by_file[wanted.stored.relative_path].append(wanted)
         return by_file
 
     def _open(self, name: str) -> DataFile:
         return (self._borrowed or self._held()).open(name, "rb")
 
-    def _held(self) -> Folder:
+    def _held(self) -> CheckpointFolder:
         if self._folder is None:
             raise InvalidArgument("the reader was closed during the load")
         return self._folder

@@ -12,17 +12,17 @@ from torch.distributed.checkpoint.planner import LoadPlanner
 
 from nvstore.api import replicas
 from nvstore.api.memory import target_bytes
-from nvstore.api.replicas import Exchange, Need, Share
+from nvstore.api.replicas import Exchange, Need, ReplicaShare
 from nvstore.base.errors import Error
 from nvstore.fs.lent_maps import LentMap, Range, Span
 from nvstore.torch import bounce
 from nvstore.torch.load_group import LoadGroup
-from nvstore.torch.loading import DataFile, Loader, Wanted
+from nvstore.torch.loading import DataFile, Loader, WantedItem
 
 
 @dataclass(frozen=True, slots=True)
-class Orders:
-    shares: Sequence[Share]
+class SharingOrders:
+    shares: Sequence[ReplicaShare]
     anyone_shares: bool
     maps: dict[str, LentMap]
 
@@ -31,7 +31,7 @@ def make_orders(
     needs: Sequence[Sequence[Need]],
     may_share: bool,
     map_files: Callable[[Mapping[str, set[Span]]], dict[str, LentMap]],
-) -> list[Orders]:
+) -> list[SharingOrders]:
     """Return each rank's, with only the maps of what it reads itself."""
     duties = replicas.assign(needs) if may_share else [replicas.assign([n])[0] for n in needs]
     everything: dict[str, set[Span]] = {}
@@ -41,7 +41,7 @@ def make_orders(
     maps = map_files(everything)
     anyone_shares = any(one.shares for one in duties)
     return [
-        Orders(
+        SharingOrders(
             one.shares,
             anyone_shares,
             {name: maps[name].part(spans) for name, spans in one.reads.items() if name in maps},
@@ -56,7 +56,7 @@ class Sharing:
     def __init__(
         self,
         group: LoadGroup,
-        shares: Sequence[Share],
+        shares: Sequence[ReplicaShare],
         checkpoint: bytes,
         open_file: Callable[[str], DataFile],
     ) -> None:
@@ -74,7 +74,7 @@ class Sharing:
                 for share in shares
             )
 
-    def load(self, by_file: dict[str, list[Wanted]], planner: LoadPlanner) -> None:
+    def load(self, by_file: dict[str, list[WantedItem]], planner: LoadPlanner) -> None:
         """Load the items that are shared, and take them out of `by_file`."""
         while self._exchanges:
             exchange = self._exchanges[0]

@@ -18,18 +18,18 @@ _arrived = threading.local()
 
 
 @dataclass(frozen=True)
-class Prefix:
+class PlanPrefix:
     """PyTorch's own writer expects this of a plan, and may be given a cached one."""
 
     prefix: str
 
     @classmethod
-    def of(cls, rank: int) -> "Prefix":
+    def of(cls, rank: int) -> "PlanPrefix":
         return cls(f"__{rank}_")
 
 
 @dataclass(frozen=True)
-class Request:
+class TicketRequest:
     rank: int
     destination: tuple[object, ...]
     """Equal on the ranks that save to one place in one cluster, with one token."""
@@ -68,6 +68,6 @@ def _request_arrives(rank: int, destination: tuple[object, ...]) -> None:
     vars(_arrived).setdefault("destinations", {})[rank] = destination
 
 
-def _ticket_arrives(*fields: Any) -> Prefix:
+def _ticket_arrives(*fields: Any) -> PlanPrefix:
     ticket = _arrived.ticket = Ticket(*fields)
-    return Prefix.of(ticket.rank)
+    return PlanPrefix.of(ticket.rank)

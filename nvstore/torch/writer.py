@@ -40,7 +40,7 @@ from nvstore.torch import layout, locations, staging, ticket
 from nvstore.torch.coordinating import CoordinatedSave, is_receipt, store_items
 from nvstore.torch.locations import AnyCluster, AnyPlace, Location, Round
 from nvstore.torch.saving import save_items
-from nvstore.torch.ticket import Prefix, Request, Ticket
+from nvstore.torch.ticket import PlanPrefix, Ticket, TicketRequest
 
 _SUPERSEDED = "began the save again"
 _OVERTAKEN = "the writer was closed, or used for another save, during this one"
@@ -138,19 +138,19 @@ class StorageWriter(storage.StorageWriter, AsyncStager):
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
         if self._is_coordinator or not self._use_collectives:
             return plan
-        request = Request(self._rank, locations.destination(self._own().place, self._cluster))
+        request = TicketRequest(self._rank, locations.destination(self._own().place, self._cluster))
         return replace(plan, storage_data=request)
 
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
         if not self._use_collectives:
-            return [replace(plan, storage_data=Prefix.of(self._rank)) for plan in plans]
+            return [replace(plan, storage_data=PlanPrefix.of(self._rank)) for plan in plans]
         if self._world_size not in (None, len(plans)):
             raise InvalidArgument(f"the world size is {len(plans)}, not {self._world_size}")
         begun = self._own()
         if earlier := _coordinated.pop(begun.place, None):
             earlier.abandon(_SUPERSEDED)
-        sent: list[Ticket | Prefix] = [*self._open_round(begun, len(plans))]
-        sent[self._rank] = Prefix.of(self._rank)
+        sent: list[Ticket | PlanPrefix] = [*self._open_round(begun, len(plans))]
+        sent[self._rank] = PlanPrefix.of(self._rank)
         return [replace(plan, storage_data=one) for plan, one in zip(plans, sent, strict=True)]
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:

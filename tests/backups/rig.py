@@ -6,10 +6,10 @@ import trio
 
 from nvstore.protocol.operating import ClearAlarm
 from nvstore.protocol.upkeep import BACKUP_KEY_PREFIX
-from nvstore_daemon.meta.backup.records import Kind, Name
+from nvstore_daemon.meta.backup.records import Name, RecordKind
 
 
-def on_devices(sim, kind=Kind.MANIFEST):
+def on_devices(sim, kind=RecordKind.MANIFEST):
     """The nodes that hold each record of this kind, oldest first."""
     found = defaultdict(list)
     for node in sim.disks:

@@ -15,7 +15,7 @@ from nvstore.protocol.upkeep import BACKUP_KEY_PREFIX
 from nvstore.rpc.client import Endpoint
 from nvstore_daemon.meta.backup import records
 from nvstore_daemon.meta.backup.keeper import DeviceBackups
-from nvstore_daemon.meta.backup.records import Kind, Ledger, Name
+from nvstore_daemon.meta.backup.records import Ledger, Name, RecordKind
 from nvstore_daemon.meta.backup.search import Search
 from nvstore_daemon.storage import server as storage
 from tests.backups.rig import come_back, lose_database
@@ -103,7 +103,10 @@ async def test_a_node_cannot_revoke_others_with_a_ledger_of_its_own(sim):
     forged = Ledger((token.token,), (), (sim.files["node2"].credential,))
     device = (await sim.devices())["node1"].id
     for number, content in enumerate((codec.encode(forged), records.sign_ledger(forged, own.keys))):
-        key, blocks = Name(Kind.LEDGER, sim.system.now_ns() + number).key, records.frame(content)
+        key, blocks = (
+            Name(RecordKind.LEDGER, sim.system.now_ns() + number).key,
+            records.frame(content),
+        )
         put = Put(device, key, key, 0, block_checksums([blocks], key, 0))
         await sim.channel(node="node1").call(put, payload=[blocks])
     await lose_database(sim)

@@ -13,7 +13,7 @@ from nvstore.protocol.operating import BackUpToDevices, ClearAlarm, ReleaseBacku
 from nvstore.protocol.tenants import RevokeToken
 from nvstore.protocol.volumes import UpdateVolume
 from nvstore_daemon.meta.backup import records
-from nvstore_daemon.meta.backup.records import Kind
+from nvstore_daemon.meta.backup.records import RecordKind
 from nvstore_daemon.meta.restore import restore
 from tests.backups.rig import await_backup, come_back, lose_database, on_devices
 from tests.healing.rig import fill
@@ -33,8 +33,10 @@ async def test_a_few_recent_backups_are_kept_each_on_three_nodes(sim):
     await trio.sleep(5)
     kept = on_devices(sim)
     assert [len(nodes) for nodes in kept.values()] == [3, 3, 3]
-    assert {name.number for name in on_devices(sim, Kind.PIECE)} == {name.number for name in kept}
-    assert len(on_devices(sim, Kind.LEDGER)) == 1
+    assert {name.number for name in on_devices(sim, RecordKind.PIECE)} == {
+        name.number for name in kept
+    }
+    assert len(on_devices(sim, RecordKind.LEDGER)) == 1
 
 
 @simulated(backup_every_s=40, **ON)
@@ -69,7 +71,7 @@ async def test_a_damaged_piece_comes_from_another_node_and_a_lost_one_from_an_ol
     await await_backup(sim)
     await client.write("late", b"x")
     await await_backup(sim)
-    piece, holders = on_devices(sim, Kind.PIECE).popitem()
+    piece, holders = on_devices(sim, RecordKind.PIECE).popitem()
     await lose_database(sim)
     for node in holders[:2]:
         sim.rot(node, piece.key)
@@ -154,7 +156,9 @@ async def test_a_failing_backup_shows_and_costs_no_good_one(sim):
     await await_backup(sim, 400)
     await trio.sleep(5)
     assert (await sim.status()).health == "ok"
-    assert {n.number for n in on_devices(sim, Kind.PIECE)} == {n.number for n in on_devices(sim)}
+    assert {n.number for n in on_devices(sim, RecordKind.PIECE)} == {
+        n.number for n in on_devices(sim)
+    }
 
 
 @simulated(**ON)

@@ -11,7 +11,7 @@ from nvstore.fs import lease
 from nvstore.protocol import codec
 from nvstore.protocol.checkpoints import Deliver, Join, Member, Progress, Terms
 from nvstore.protocol.files import Rename, SetAttr
-from nvstore.protocol.frames import HEADER_BYTES, Kind, unpack_header
+from nvstore.protocol.frames import HEADER_BYTES, FrameKind, unpack_header
 from nvstore.protocol.leases import OpenLease, Renew, Renewed
 from nvstore.protocol.limits import staging_name
 from nvstore.protocol.operating import Drain
@@ -303,7 +303,7 @@ async def test_a_rank_of_a_huge_round_reports_seldom_and_waits_in_silence(sim):
 
     def note(sender, receiver, data):
         if (sender, receiver, len(data)) == ("meta", rank.client.name, HEADER_BYTES):
-            signs.append(unpack_header(data).kind == Kind.WORKING)
+            signs.append(unpack_header(data).kind == FrameKind.WORKING)
 
     sim.network.taps.append(note)
     for second in range(100):

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from nvstore.extents.dealing import DealtTable, deal
-from nvstore.extents.placement import Table
+from nvstore.extents.placement import PlacementTable
 from nvstore.extents.runs import RunPlan, lanes_for
 from nvstore.protocol.layout import Layout
 from nvstore.protocol.nodes import Device, DeviceMap
@@ -34,7 +34,7 @@ def test_each_of_a_thousand_drives_gets_about_its_share(ranks):
         )
         for n in range(1000)
     ]
-    for hand in deal(view(known, Table(known), 12345), layout, ranks):
+    for hand in deal(view(known, PlacementTable(known), 12345), layout, ranks):
         assert 10 <= len(hand.devices) <= 32
         table = DealtTable(hand.devices, hand.lanes, layout.width)
         lanes = lanes_for(layout, len(hand.devices), hand.writers)

@@ -5,12 +5,12 @@ from dataclasses import replace
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nvstore.extents.placement import Table
+from nvstore.extents.placement import PlacementTable
 from nvstore.protocol.nodes import Device
 
 
 def choose(devices, count, turn, taken=(), avoided=()):
-    return Table(devices).choose(count, turn, taken, avoided)
+    return PlacementTable(devices).choose(count, turn, taken, avoided)
 
 
 def device(number, node, rack="", free=100):
@@ -55,7 +55,7 @@ def test_avoiding_devices_is_the_same_as_not_having_them(devices, turn, avoided)
 
 
 def test_a_writer_in_a_large_cluster_uses_few_daemons_at_a_time_and_all_in_the_end():
-    table = Table(replace(device(n, n // 10), addresses=(str(n),)) for n in range(1000))
+    table = PlacementTable(replace(device(n, n // 10), addresses=(str(n),)) for n in range(1000))
 
     def used(numbers):
         return {one.id for n in numbers for one in table.choose(2, table.turn_for(n, 2))}

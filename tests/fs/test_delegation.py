@@ -12,7 +12,7 @@ import trio
 from nvstore.base.errors import Error, InvalidArgument, NotFound, QuotaExceeded
 from nvstore.base.units import KIB, MIB
 from nvstore.protocol import acls
-from nvstore.protocol.delegation import ApplyChanges, Change, Delegate, Kind
+from nvstore.protocol.delegation import ApplyChanges, Change, ChangeKind, Delegate
 from nvstore.protocol.files import (
     NOW_NS,
     Commit,
@@ -488,7 +488,7 @@ async def test_the_server_believes_nothing_in_a_batch(sim):
     with pytest.raises(PermissionError):
         await call(Delegate(outside))
     number = (await call(Delegate(inside, numbers=True))).first_number
-    good = Change(Kind.MAKE, 1, number, inside, b"name", stat.S_IFREG | 0o644)
+    good = Change(ChangeKind.MAKE, 1, number, inside, b"name", stat.S_IFREG | 0o644)
     for bad in (
         [replace(good, parent=outside)],
         [replace(good, inode=secret)],
@@ -498,11 +498,11 @@ async def test_the_server_believes_nothing_in_a_batch(sim):
         [replace(good, size_bytes=5)],
         [replace(good, uid=-1)],
         [good, replace(good, name=b"again")],
-        [Change(Kind.LINK, 1, secret, inside, b"mine")],
-        [Change(Kind.SET, 1, secret, mode=stat.S_IFREG | 0o777)],
-        [Change(Kind.APPEND, 1, secret, size_bytes=1)],
-        [Change(Kind.UNLINK, 1, secret, outside, b"secret")],
-        [good, Change(Kind.UNLINK, 1, secret, inside, b"name")],
+        [Change(ChangeKind.LINK, 1, secret, inside, b"mine")],
+        [Change(ChangeKind.SET, 1, secret, mode=stat.S_IFREG | 0o777)],
+        [Change(ChangeKind.APPEND, 1, secret, size_bytes=1)],
+        [Change(ChangeKind.UNLINK, 1, secret, outside, b"secret")],
+        [good, Change(ChangeKind.UNLINK, 1, secret, inside, b"name")],
         [Change(99, 1, inside)],
     ):
         with pytest.raises((InvalidArgument, NotFound)):

@@ -10,7 +10,7 @@ from dataclasses import replace
 import pytest
 
 import nvstore
-from nvstore.api.link import Link
+from nvstore.api.link import ClusterLink
 from nvstore.base.cluster_file import ClusterFile
 from nvstore.fs.settings import Settings
 from tests.command_line import CommandLine
@@ -153,5 +153,5 @@ def test_a_pod_logs_in_with_its_file_and_a_refusal_changes_nothing(trusting, iss
     # A rank that takes no lease, and whose own file names a token that lapsed long ago.
     file = ClusterFile.load(made["file"])
     let_lapse(file.path)
-    with contextlib.closing(Link(ClusterFile.load(file.path), Settings())) as link:
+    with contextlib.closing(ClusterLink(ClusterFile.load(file.path), Settings())) as link:
         assert link.connections().endpoint.credentials.current().token == file.token

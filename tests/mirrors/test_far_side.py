@@ -14,7 +14,7 @@ from nvstore.base.errors import (
 from nvstore.base.units import MIB
 from nvstore.fs import disk
 from nvstore.protocol.blocks import DISK_INODE
-from nvstore.protocol.frames import Origin
+from nvstore.protocol.frames import RequestOrigin
 from nvstore.protocol.leases import Renew
 from nvstore.protocol.mirrors import CHANGING, ApplyPage, ListMirrors, PromoteMirror
 from nvstore.protocol.operating import BackUpToDevices, ClearAlarm
@@ -51,7 +51,7 @@ async def test_no_request_changes_a_mirror(link):
         if kind.ACCESS is Access.WRITE and kind not in CHANGING:
             channel, lease = await bare_lease(link.far, None, COPY)
             try:
-                await channel.call(example(kind), Origin(lease, 1))
+                await channel.call(example(kind), RequestOrigin(lease, 1))
             except Error as error:
                 assert "internal error" not in str(error), kind
     assert [link.far.query(f"SELECT * FROM {table}") for table in tables] == before

@@ -8,7 +8,7 @@ import pytest
 from nvstore.base.errors import Corrupt, Error, InvalidArgument, NotADirectory, Unsupported
 from nvstore.base.units import GIB
 from nvstore_client.objects import transfer
-from nvstore_client.objects.entries import Entry
+from nvstore_client.objects.entries import ObjectEntry
 from nvstore_client.objects.prefixes import part_bytes
 from nvstore_client.objects.urls import parse_url
 from tests.objects.rig import LARGE, contents, fill
@@ -197,5 +197,5 @@ def test_a_bad_url_is_refused_and_its_password_not_repeated(url):
 
 @pytest.mark.parametrize("size_bytes", [1, 80_000 << 20, (80_000 << 20) + 1, 700 * GIB, 5120 * GIB])
 def test_no_file_has_more_parts_than_a_store_takes(size_bytes):
-    size = part_bytes(Entry("", 0o100644, size_bytes))
+    size = part_bytes(ObjectEntry("", 0o100644, size_bytes))
     assert size_bytes <= 10_000 * size < size_bytes + 80 * GIB

@@ -6,9 +6,9 @@ from nvstore.base.checksum import crc32c
 from nvstore.base.errors import InvalidArgument, ProtocolError
 from nvstore.protocol.frames import (
     HEADER_BYTES,
+    FrameKind,
     Header,
-    Kind,
-    Origin,
+    RequestOrigin,
     check_body,
     pack_frame,
     unpack_header,
@@ -17,12 +17,12 @@ from nvstore.protocol.limits import EXTENT_BYTES, MAX_BODY_BYTES
 
 NUMBERS = st.integers(0, 2**64 - 1)
 FRAMES = st.tuples(
-    st.sampled_from(Kind),
+    st.sampled_from(FrameKind),
     NUMBERS,
     st.binary(max_size=50),
     st.integers(0, EXTENT_BYTES),
     st.integers(0, 0xFFFF),
-    st.builds(Origin, NUMBERS, NUMBERS, NUMBERS),
+    st.builds(RequestOrigin, NUMBERS, NUMBERS, NUMBERS),
 )
 repeatable = settings(derandomize=True, deadline=None, database=None)
 
@@ -61,7 +61,7 @@ def test_every_flipped_bit_is_caught(fields):
     ],
 )
 def test_an_intact_header_with_an_unknown_kind_or_flag_or_too_long_is_refused(offset, value):
-    fields = bytearray(pack_frame(Kind.REQUEST, 1)[:-4])
+    fields = bytearray(pack_frame(FrameKind.REQUEST, 1)[:-4])
     fields[offset : offset + len(value)] = value
     with pytest.raises(ProtocolError, match=r"unknown kind|over the limit"):
         unpack_header(fields + crc32c(fields).to_bytes(4, "little"))
@@ -69,4 +69,4 @@ def test_an_intact_header_with_an_unknown_kind_or_flag_or_too_long_is_refused(of
 
 def test_an_oversized_body_is_not_sent():
     with pytest.raises(InvalidArgument):
-        pack_frame(Kind.REQUEST, 1, bytes(MAX_BODY_BYTES + 1))
+        pack_frame(FrameKind.REQUEST, 1, bytes(MAX_BODY_BYTES + 1))

@@ -9,7 +9,7 @@ from nvstore.base.errors import Error, Unreachable, Unsupported
 from nvstore.base.units import MIB
 from nvstore.protocol.codec import encode
 from nvstore.protocol.extents import Get, Put
-from nvstore.protocol.frames import Kind, pack_frame
+from nvstore.protocol.frames import FrameKind, pack_frame
 from nvstore.protocol.limits import EXTENT_BYTES
 from nvstore.protocol.nodes import GetStatus
 from nvstore.rpc import server
@@ -17,7 +17,7 @@ from nvstore.rpc.client import Channel
 from tests.rpc.rig import POOL_BYTES, Rig, put_request, read_to_end
 
 BODY = encode(put_request(b"bad"))
-FRAME = pack_frame(Kind.REQUEST, 1, BODY, MIB, Put.CODE)
+FRAME = pack_frame(FrameKind.REQUEST, 1, BODY, MIB, Put.CODE)
 
 
 @pytest.fixture
@@ -57,11 +57,11 @@ async def test_an_unknown_request_or_a_bug_in_a_handler_fails_that_call_alone(ri
     [
         b"\xff" * 100,
         FRAME[:-1] + b"\xff",
-        pack_frame(Kind.REQUEST, 1, BODY, EXTENT_BYTES + 1, Put.CODE),
-        pack_frame(Kind.REQUEST, 1, encode(Get(1, b"", 0, 0)), 1, Get.CODE),
-        pack_frame(Kind.REPLY, 1, BODY, 0, Put.CODE),
-        pack_frame(Kind.REQUEST, 1, b"\xc1", MIB, Put.CODE),
-        pack_frame(Kind.REQUEST, 1, encode(("a", "b")), MIB, Put.CODE),
+        pack_frame(FrameKind.REQUEST, 1, BODY, EXTENT_BYTES + 1, Put.CODE),
+        pack_frame(FrameKind.REQUEST, 1, encode(Get(1, b"", 0, 0)), 1, Get.CODE),
+        pack_frame(FrameKind.REPLY, 1, BODY, 0, Put.CODE),
+        pack_frame(FrameKind.REQUEST, 1, b"\xc1", MIB, Put.CODE),
+        pack_frame(FrameKind.REQUEST, 1, encode(("a", "b")), MIB, Put.CODE),
     ],
     ids=["noise", "damaged", "oversized", "stray payload", "a reply", "not msgpack", "wrong types"],
 )

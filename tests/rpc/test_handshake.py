@@ -7,7 +7,7 @@ import pytest
 from nvstore.base.address import Address
 from nvstore.base.errors import IncompatibleVersion, Unreachable, WrongKey
 from nvstore.protocol.codec import encode
-from nvstore.protocol.frames import Kind, pack_frame
+from nvstore.protocol.frames import FrameKind, pack_frame
 from nvstore.rpc import handshake
 from nvstore.rpc.client import Channel, Endpoint
 from nvstore.rpc.transport import TcpNetwork
@@ -49,7 +49,9 @@ async def test_a_newer_client_is_met_at_a_common_version_or_refused(lowest, verd
 async def test_no_request_is_read_before_the_key_is_proved(greeting, rig):
     stream = await TcpNetwork().connect(rig.address)
     request = put_request()
-    await stream.send([greeting, pack_frame(Kind.REQUEST, 1, encode(request), 0, request.CODE)])
+    await stream.send(
+        [greeting, pack_frame(FrameKind.REQUEST, 1, encode(request), 0, request.CODE)]
+    )
     await read_to_end(stream)
     assert not rig.stored
 

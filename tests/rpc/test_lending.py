@@ -14,7 +14,7 @@ import trio
 from nvstore.base.units import KIB
 from nvstore.protocol.codec import encode
 from nvstore.protocol.extents import Get
-from nvstore.protocol.frames import Kind, pack_frame
+from nvstore.protocol.frames import FrameKind, pack_frame
 from nvstore.rpc import loans
 from nvstore.rpc.framing import FramedStream
 from nvstore.rpc.gate import Pass
@@ -32,14 +32,14 @@ async def ask(rig, credentials=None):
     """Return a stream that has had the header of a reply, and that header."""
     rig.stored[b"asked"] = DATA
     frames = FramedStream(await rig.raw_stream(credentials))
-    await frames.send(pack_frame(Kind.REQUEST, 7, encode(Get(1, b"asked", 0, 0)), 0, Get.CODE))
+    await frames.send(pack_frame(FrameKind.REQUEST, 7, encode(Get(1, b"asked", 0, 0)), 0, Get.CODE))
     await frames.receive_body(header := await frames.receive_header())
     return frames, header
 
 
 async def test_a_reader_that_is_late_still_gets_its_own_bytes(rig):
     frames, header = await ask(rig)
-    assert header.kind == Kind.LENT_REPLY
+    assert header.kind == FrameKind.LENT_REPLY
     await rig.wait_for_free_bytes(POOL_BYTES)
     await rig.round_trip(data=bytes(len(DATA)))
     await frames.receive_into(into := memoryview(bytearray(len(DATA))))
@@ -66,7 +66,7 @@ async def test_nothing_is_lent_to_a_token(rig):
     rig.passes[5] = Pass(secret := os.urandom(32), b"", True)
     frames, header = await ask(rig, replace(rig.endpoint.cluster, token=5, key=secret))
     frames.stream.close()
-    assert (header.kind, header.payload_bytes) == (Kind.REPLY, len(DATA))
+    assert (header.kind, header.payload_bytes) == (FrameKind.REPLY, len(DATA))
 
 
 async def test_payloads_are_copied_when_no_pipe_can_be_had(rig):

@@ -10,7 +10,7 @@ import trio.testing
 from nvstore.base.address import Address
 from nvstore.base.errors import Unreachable, WrongKey
 from nvstore.base.units import MIB
-from nvstore.protocol.frames import HEADER_BYTES, Kind, pack_frame, unpack_header
+from nvstore.protocol.frames import HEADER_BYTES, FrameKind, pack_frame, unpack_header
 from nvstore.rpc import handshake, server
 from nvstore.rpc.client import Channel
 from nvstore.rpc.transport import TcpNetwork
@@ -89,7 +89,7 @@ async def test_a_client_with_pythons_tls_gets_in_as_the_first_release_does(nurse
     with contextlib.closing(await rig.endpoint.network.connect(rig.address)) as plain:
         stream = await TlsStream(plain, accepting=False).shake_hands()
         await handshake.introduce(stream, rig.endpoint.cluster, rig.endpoint.system)
-        await stream.send([pack_frame(Kind.REQUEST, 7, code=999)])
+        await stream.send([pack_frame(FrameKind.REQUEST, 7, code=999)])
         assert unpack_header(await receive(stream, HEADER_BYTES)).call == 7
 
 

@@ -16,7 +16,7 @@ from nvstore.protocol.mirrors import ListMirrors, PromoteMirror
 from nvstore.protocol.volumes import DeleteVolume, GetVolume
 from nvstore.rpc.client import Endpoint
 from nvstore_client.mirror import passes
-from nvstore_client.mirror.transfer import Tally
+from nvstore_client.mirror.transfer import PassTotals
 from tests.consistency import inconsistencies
 from tests.postgres import database_for_test
 from tests.simulation.cluster import _CLUSTER, VOLUME, Simulation
@@ -45,7 +45,10 @@ class Link:
         source, destination = (
             Endpoint(file, host, sim.system) for (sim, file), host in zip(ends, hosts, strict=True)
         )
-        route, tally = passes.Route(source, self.volume, destination, self.name, agreed_ns), Tally()
+        route, tally = (
+            passes.Route(source, self.volume, destination, self.name, agreed_ns),
+            PassTotals(),
+        )
         try:
             with trio.CancelScope() as self._scope:
                 await passes.run(route, self.settings, tally, self.size)

@@ -13,7 +13,7 @@ import trio
 from nvstore.base.address import Address
 from nvstore.base.buffers import Bytes
 from nvstore.base.errors import ProtocolError, Unreachable
-from nvstore.protocol.frames import HEADER_BYTES, Kind, unpack_header
+from nvstore.protocol.frames import HEADER_BYTES, FrameKind, unpack_header
 from nvstore.protocol.request import REQUESTS
 from tests.python_tls import TlsStream
 from tests.simulation.clock import Sleeper
@@ -230,7 +230,7 @@ class _Stream:
                 return
             size_bytes = HEADER_BYTES + header.body_bytes + header.payload_bytes
             frame, data = data[:size_bytes], data[size_bytes:]
-            if header.kind == Kind.REQUEST:
+            if header.kind == FrameKind.REQUEST:
                 request = self.requests[header.call] = REQUESTS[header.code]
                 yield frame, Message(self.local_host, self.peer, request, False, frame)
             elif request := self.requests.get(header.call):

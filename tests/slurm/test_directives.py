@@ -5,7 +5,7 @@ import pytest
 
 from nvstore.base.errors import InvalidArgument
 from nvstore.base.units import GIB
-from nvstore_client.slurm.directives import Directives, Transfer, parse
+from nvstore_client.slurm.directives import Directives, StagingDirective, parse
 
 SCRIPT = b"""#!/bin/bash
 #SBATCH --nodes 2
@@ -23,9 +23,9 @@ def test_words_are_split_as_by_a_shell_and_nothing_is_expanded():
     assert parse(SCRIPT, 0) == Directives(
         2 * GIB,
         (
-            Transfer(True, "/in", "s3://bucket/set", profile="lab"),
-            Transfer(True, "/in/", "data@v1:/a b", cluster="~/data.toml"),
-            Transfer(False, "/out", "~/$(reboot);`id` \udcff"),
+            StagingDirective(True, "/in", "s3://bucket/set", profile="lab"),
+            StagingDirective(True, "/in/", "data@v1:/a b", cluster="~/data.toml"),
+            StagingDirective(False, "/out", "~/$(reboot);`id` \udcff"),
         ),
     )
 

@@ -16,7 +16,7 @@ from nvstore.protocol import files, grants
 from nvstore.protocol.checkpoints import DeleteCheckpoint
 from nvstore.protocol.coordinated import ReportRank
 from nvstore.protocol.extents import RANGE, Get, GetMany, Put, PutMany, make_key
-from nvstore.protocol.frames import Origin
+from nvstore.protocol.frames import RequestOrigin
 from nvstore.protocol.leases import CloseLease, OpenLease, Renew
 from nvstore.protocol.limits import ROOT_INODE
 from nvstore.protocol.nodes import GetDeviceMap
@@ -98,7 +98,7 @@ async def test_no_request_changes_or_shows_what_the_token_must_not(sim, kind):
         channel, lease = await bare_lease(sim, token, volume)
         for server in (channel, sim.channel(token, "node1")):
             try:
-                reply = await server.call(example(request_type), Origin(lease, 1))
+                reply = await server.call(example(request_type), RequestOrigin(lease, 1))
             except Error as error:
                 assert "internal error" not in str(error)
                 continue
@@ -116,7 +116,7 @@ async def test_a_token_cannot_borrow_a_lease_or_outlive_its_volume(sim):
     channel, _ = await bare_lease(sim, token := await sim.new_token("other"), "other")
     for request in (files.GetAttr(ROOT_INODE), Renew(0), CloseLease()):
         with pytest.raises(AccessDenied, match="another client's"):
-            await channel.call(request, Origin(admin.fs.lease.granted.lease))
+            await channel.call(request, RequestOrigin(admin.fs.lease.granted.lease))
     with pytest.raises(AccessDenied, match="another volume"):
         await channel.call(OpenLease("other", "", "", 1, "", 60.0, volume_id=1))
     await sim.admin.call(DeleteVolume("other"))
@@ -124,7 +124,7 @@ async def test_a_token_cannot_borrow_a_lease_or_outlive_its_volume(sim):
     with pytest.raises(NotFound):
         await sim.client("other", token=token)
     with pytest.raises(AccessDenied, match="deleted"):
-        await channel.call(CreateSnapshot("other", "x"), Origin(_, 1))
+        await channel.call(CreateSnapshot("other", "x"), RequestOrigin(_, 1))
 
 
 @simulated

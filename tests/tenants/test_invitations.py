@@ -23,7 +23,7 @@ from nvstore.base.errors import (
     Unsupported,
     WrongKey,
 )
-from nvstore.protocol.frames import Origin
+from nvstore.protocol.frames import RequestOrigin
 from nvstore.protocol.joining import Enrol, GetServerKey
 from nvstore.protocol.leases import CloseLease, OpenLease
 from nvstore.protocol.nodes import Heartbeat
@@ -118,7 +118,7 @@ async def test_joined_nodes_and_clients_that_cannot_reach_them_never_meet(sim):
     lease = (await channel.call(old)).lease
     with pytest.raises(Busy, match="gpu7"):
         await sim.invite()
-    await channel.call(CloseLease(), Origin(lease, 1))
+    await channel.call(CloseLease(), RequestOrigin(lease, 1))
     await sim.until(lambda: not sim.count("leases WHERE host = 'gpu7'"))
     await sim.join("node1")
     with pytest.raises(IncompatibleVersion):

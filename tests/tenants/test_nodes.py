@@ -15,7 +15,7 @@ from nvstore.base.node_keys import NODE_KEYS
 from nvstore.base.units import KIB
 from nvstore.protocol import files, grants
 from nvstore.protocol.extents import Get, Put, make_key
-from nvstore.protocol.frames import Origin
+from nvstore.protocol.frames import RequestOrigin
 from nvstore.protocol.joining import AssignDevice
 from nvstore.protocol.nodes import DeviceReport, GetDeviceMap, GetStatus, Heartbeat, ReportDamage
 from nvstore.protocol.operating import Drain, Retire
@@ -78,7 +78,7 @@ async def test_every_request_but_a_node_s_own_is_refused(sim):
     await client.write("secret", b"of the volume")
     extent, devices = await extent_of(client, "secret"), await sim.devices()
     await trio.sleep(2)
-    before, lease = contents(sim), Origin(client.fs.lease.granted.lease, 1 << 20)
+    before, lease = contents(sim), RequestOrigin(client.fs.lease.granted.lease, 1 << 20)
     served, answered = set(), set()
     for node in (None, "node2", "node3"):  # The server, a joined node, and one with the key.
         device = devices[node or "node2"]

@@ -12,7 +12,7 @@ from nvstore.base.units import KIB, MIB
 from nvstore.protocol.codec import encode
 from nvstore.protocol.extents import Put
 from nvstore.protocol.files import Create, GetAttr
-from nvstore.protocol.frames import Kind, pack_frame
+from nvstore.protocol.frames import FrameKind, pack_frame
 from nvstore.protocol.limits import ROOT_INODE
 from nvstore.protocol.tenants import Draw, GetUsage, Share
 from nvstore.protocol.volumes import (
@@ -105,7 +105,7 @@ async def test_no_draw_spends_a_limit_far_ahead(sim):
 async def test_a_token_that_stalls_in_mid_frame_holds_up_no_other_client(sim):
     token = await sim.new_token()
     await trio.sleep(1.5)
-    header = pack_frame(Kind.REQUEST, 1, encode(Put(1, b"", b"", 0, b"")), 4 * MIB, Put.CODE)
+    header = pack_frame(FrameKind.REQUEST, 1, encode(Put(1, b"", b"", 0, b"")), 4 * MIB, Put.CODE)
     for node in sim.nodes * 30:
         stream = await Host(sim.network, "bare").connect(Address(node, STORAGE_PORT))
         key = derive(token.key, sim.files.get("node1", token).credential)

@@ -13,7 +13,7 @@ from nvstore_client.archive import exports, manifest
 from nvstore_client.archive.manifest import MANIFEST, UNFINISHED, Manifest, is_same_checkpoint
 from nvstore_client.copy.trees import DRAFT_PREFIX
 from nvstore_client.objects.ends import Ends
-from nvstore_client.objects.entries import End, Entry
+from nvstore_client.objects.entries import End, ObjectEntry
 from nvstore_client.objects.folders import Folder
 from nvstore_client.objects.transfer import Totals, Transfer
 
@@ -39,7 +39,7 @@ def export(
             destination.restore(plan.entries)
             destination.sync()
 
-        def note(entry: Entry, digest: str) -> None:
+        def note(entry: ObjectEntry, digest: str) -> None:
             plan.digests[entry.name] = digest
 
         transfer = Transfer(source, destination, _refuse, True, verify, note, resumes)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from nvstore.base.errors import Corrupt, IsADirectory, NotFound, Unsupported
 from nvstore_client.archive import manifest
 from nvstore_client.archive.manifest import MANIFEST, UNFINISHED, Manifest
-from nvstore_client.objects.entries import End, Entry
+from nvstore_client.objects.entries import End, ObjectEntry
 from nvstore_client.objects.folders import Folder
 from nvstore_client.objects.transfer import Totals, Transfer
 
@@ -15,7 +15,7 @@ from nvstore_client.objects.transfer import Totals, Transfer
 class Import:
     source: End
     manifest: Manifest | None
-    entries: list[Entry]
+    entries: list[ObjectEntry]
     """As they are at the source."""
 
     def copy_to(self, staging: Folder) -> Totals:
@@ -24,7 +24,7 @@ class Import:
             transfer.run(self.entries)
             return transfer.totals
 
-        def check(entry: Entry, digest: str) -> None:
+        def check(entry: ObjectEntry, digest: str) -> None:
             if digest != promised.digests[entry.name]:
                 raise _altered(self.source, entry, "differs from its digest in the manifest")
 
@@ -51,7 +51,7 @@ def examine(source: End) -> Import:
     return Import(source, promised, entries)
 
 
-def _require_no_export(source: End, entries: Iterable[Entry]) -> None:
+def _require_no_export(source: End, entries: Iterable[ObjectEntry]) -> None:
     for entry in entries:
         directory, _, name = entry.name.rpartition("/")
         if name in (MANIFEST, UNFINISHED) and directory:
@@ -63,7 +63,7 @@ def _require_no_export(source: End, entries: Iterable[Entry]) -> None:
             raise Corrupt(f"the export in {source.place()} is unfinished; import another one")
 
 
-def _compare(source: End, promised: Manifest, entries: list[Entry]) -> None:
+def _compare(source: End, promised: Manifest, entries: list[ObjectEntry]) -> None:
     found = {entry.name: entry for entry in entries if not entry.is_directory}
     for entry in promised.entries:
         there = found.pop(entry.name, None)
@@ -77,7 +77,7 @@ def _compare(source: End, promised: Manifest, entries: list[Entry]) -> None:
         raise Corrupt(f"{source.place(name)} is not in the export's manifest; move it away first")
 
 
-def _altered(source: End, entry: Entry, how: str) -> Corrupt:
+def _altered(source: End, entry: ObjectEntry, how: str) -> Corrupt:
     return Corrupt(f"{source.place(entry.name)} {how}; import another export")
 
 

@@ -19,7 +19,7 @@ from typing import Any, TypeVar
 from nvstore.base.errors import Corrupt, FileTooLarge, IncompatibleVersion
 from nvstore.base.units import MIB, format_size
 from nvstore.protocol.checkpoints import Origin
-from nvstore_client.objects.entries import End, Entry, path_flaw
+from nvstore_client.objects.entries import End, ObjectEntry, path_flaw
 
 T = TypeVar("T")
 
@@ -37,12 +37,12 @@ _KIND_NAMES = {kind: name for name, kind in _KINDS.items()}
 class Manifest:
     name: str
     origin: Origin
-    entries: list[Entry]
+    entries: list[ObjectEntry]
     """A directory comes before what it holds. The first is the checkpoint's own."""
     digests: dict[str, str] = field(default_factory=dict)
 
     @property
-    def files(self) -> list[Entry]:
+    def files(self) -> list[ObjectEntry]:
         return [entry for entry in self.entries if entry.is_file]
 
     def write(self, end: End, name: str) -> None:
@@ -58,11 +58,12 @@ class Manifest:
             )
         end.make_directories([])
         end.write(
-            Entry(name, stat.S_IFREG | 0o644, len(data), self.origin.published_ns), iter([data])
+            ObjectEntry(name, stat.S_IFREG | 0o644, len(data), self.origin.published_ns),
+            iter([data]),
         )
         end.sync()
 
-    def _described(self, entry: Entry) -> dict[str, object]:
+    def _described(self, entry: ObjectEntry) -> dict[str, object]:
         uid, gid = entry.owner or (0, 0)
         described = {"path": entry.name, "type": _KIND_NAMES[stat.S_IFMT(entry.mode)]}
         attributes = {"mode": stat.S_IMODE(entry.mode), "uid": uid, "gid": gid}
@@ -90,7 +91,7 @@ def read(end: End, name: str) -> Manifest | None:
 
 
 def remove(end: End, name: str) -> None:
-    end.remove([Entry(name, stat.S_IFREG)])
+    end.remove([ObjectEntry(name, stat.S_IFREG)])
     end.sync()
 
 
@@ -106,7 +107,7 @@ def _decoded(document: Any) -> Manifest:
         world_size=_number(document, "world_size", 1 << 32),
         pinned=_field(document, "pinned", bool),
     )
-    entries, digests = dict[str, Entry](), {}
+    entries, digests = dict[str, ObjectEntry](), {}
     for described in _field(document, "entries", list):
         entry = _entry(described)
         parent = entries.get(os.path.dirname(entry.name))
@@ -122,7 +123,7 @@ def _decoded(document: Any) -> Manifest:
     return Manifest(_field(document, "name", str), origin, list(entries.values()), digests)
 
 
-def _entry(described: Any) -> Entry:
+def _entry(described: Any) -> ObjectEntry:
     name, kind = _field(described, "path", str), _KINDS.get(_field(described, "type", str))
     if kind is None:
         raise ValueError(f"{name[:200]!r} has no known type")
@@ -131,11 +132,11 @@ def _entry(described: Any) -> Entry:
     if kind == stat.S_IFREG:
         size_bytes = _number(described, "size_bytes", 1 << 63)
         mtime_ns = _number(described, "mtime_ns", 1 << 63, least=-(1 << 62))
-        return Entry(name, mode, size_bytes, mtime_ns, owner=owner)
+        return ObjectEntry(name, mode, size_bytes, mtime_ns, owner=owner)
     target = _field(described, "target", str) if kind == stat.S_IFLNK else ""
     if kind == stat.S_IFLNK and (not os.fsencode(target) or "\0" in target):
         raise ValueError(f"the link {name[:200]!r} has no valid target")
-    return Entry(name, mode, owner=owner, target=target)
+    return ObjectEntry(name, mode, owner=owner, target=target)
 
 
 def _field(document: Any, key: str, kind: type[T]) -> T:

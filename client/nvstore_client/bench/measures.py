@@ -54,7 +54,7 @@ class Result:
     seconds: float
 
 
-class Contents:
+class RandomContents:
     """An endless stream of random bytes in little memory. Each file holds a stretch of it."""
 
     def __init__(self) -> None:
@@ -84,7 +84,7 @@ class Bench:
         self._directory = directory
         self._plan = plan
         self._advance = advance
-        self._contents = Contents()
+        self._contents = RandomContents()
         self._large = f"{directory}/large"
 
     def write_large(self) -> Result:

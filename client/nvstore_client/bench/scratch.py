@@ -27,7 +27,7 @@ _EXPIRES = "10m"
 
 
 @dataclass(frozen=True, slots=True)
-class Need:
+class NeededSpace:
     large_bytes: int
     small_bytes: int
     inodes: int
@@ -41,7 +41,7 @@ class Scratch:
 
 
 @contextmanager
-def new_volume(layout: Layout, need: Need) -> Iterator[Scratch]:
+def new_volume(layout: Layout, need: NeededSpace) -> Iterator[Scratch]:
     name = _new_name()
 
     def remove() -> None:
@@ -63,7 +63,7 @@ def new_volume(layout: Layout, need: Need) -> Iterator[Scratch]:
 
 
 @contextmanager
-def new_directory(name: str, parent: str, need: Need) -> Iterator[Scratch]:
+def new_directory(name: str, parent: str, need: NeededSpace) -> Iterator[Scratch]:
     place = Place(name, parent) / _new_name()
 
     def remove() -> None:
@@ -101,7 +101,7 @@ def _new_name() -> str:
     return f"nvstore-bench-{secrets.token_hex(8)}"
 
 
-def _check_pool(cluster: Cluster, layout: Layout, need: Need) -> None:
+def _check_pool(cluster: Cluster, layout: Layout, need: NeededSpace) -> None:
     free_bytes = sum(device.free_bytes for device in cluster.devices() if device.is_in_pool)
     stored_bytes = need.large_bytes * layout.overhead + need.small_bytes * layout.copies
     if stored_bytes > free_bytes:

@@ -121,13 +121,13 @@ def _steps(plan: Plan, chosen: set[str]) -> Steps:
     return steps
 
 
-def _need(plan: Plan, steps: Steps) -> scratch.Need:
+def _need(plan: Plan, steps: Steps) -> scratch.NeededSpace:
     inodes = {
         Bench.write_large: 1,
         Bench.write_small: plan.files + plan.directories,
         Bench.save_checkpoint: plan.ranks + 1,
     }
-    return scratch.Need(
+    return scratch.NeededSpace(
         steps.get(Bench.write_large, 0) + steps.get(Bench.save_checkpoint, 0),
         steps.get(Bench.write_small, 0),
         1 + sum(count for step, count in inodes.items() if step in steps),
@@ -135,7 +135,7 @@ def _need(plan: Plan, steps: Steps) -> scratch.Need:
 
 
 def _scratch(
-    place: Place | None, copies: int | None, ec: Layout | None, need: scratch.Need
+    place: Place | None, copies: int | None, ec: Layout | None, need: scratch.NeededSpace
 ) -> AbstractContextManager[scratch.Scratch]:
     if ec and copies:
         raise typer.BadParameter("give --copies or --ec, not both")

@@ -23,7 +23,7 @@ from nvstore_client.connection import connect
 from nvstore_client.fuse import attaching, slots
 from nvstore_client.fuse.options import MountOptions
 from nvstore_client.gateway import nvmet, supervising
-from nvstore_client.gateway.attachment import Attachment as HeldAttachment
+from nvstore_client.gateway.attachment import GatewayAttachment
 from nvstore_client.gateway.nvme import NvmeExport
 from nvstore_client.nbd import listening, server
 
@@ -96,7 +96,7 @@ def attach(
 
     if foreground:
         service.log_to_stderr()
-        held = HeldAttachment(volume)
+        held = GatewayAttachment(volume)
         supervising.serve(
             held, lambda: held.set_up(words, sector_size), lambda: announce(held.device)
         )
@@ -223,7 +223,7 @@ def export(
             report(facts | {"writable": disk.writable}, as_json, f"Serving {volume} at {uri}")
             sys.stdout.flush()
 
-        export = server.Export(volume, listener, tls, read_only, force, settings, metrics)
+        export = server.NbdExport(volume, listener, tls, read_only, force, settings, metrics)
         server.run(cluster, export, announce)
 
 

@@ -17,7 +17,7 @@ from nvstore_client.cli.options import Json, Yes
 from nvstore_client.cli.output import complain, confirm, counted, print_json
 from nvstore_client.cli.places import place_or_url_argument
 from nvstore_client.copy import disks
-from nvstore_client.copy.engine import Copy, is_stream
+from nvstore_client.copy.engine import Copier, is_stream
 from nvstore_client.copy.items import last_name, named_item, naming
 from nvstore_client.copy.links import descriptor_behind, followed
 from nvstore_client.copy.trees import LocalTree, Trees, stat_or_none
@@ -33,7 +33,7 @@ def cp(
         Any, place_or_url_argument("DESTINATION", "The new name, or a directory to copy into.")
     ],
     recursive: Annotated[
-        bool, typer.Option("--recursive", "-r", "-R", help="Copy directories.")
+        bool, typer.Option("--recursive", "-r", "-R", help="Copier directories.")
     ] = False,
     update: Annotated[
         bool,
@@ -61,7 +61,7 @@ def cp(
         return
     started = time.monotonic()
     with Trees() as trees:
-        copy = Copy(trees, trees.of(destination), update, verify, yes)
+        copy = Copier(trees, trees.of(destination), update, verify, yes)
         if _is_disk(trees, destination, len(sources)):
             _check(trees, sources[0], destination, recursive)
             files, size_bytes = 1, _copy_image(trees, sources[0], destination, verify, yes)
@@ -114,7 +114,7 @@ def _copy_objects(
 
 
 def _add_files(
-    trees: Trees, copy: Copy, sources: list[Place], destination: Place, recursive: bool
+    trees: Trees, copy: Copier, sources: list[Place], destination: Place, recursive: bool
 ) -> None:
     tree, targets = trees.of(destination), dict[str, Place]()
     into = _is_container(trees, destination, len(sources))

@@ -20,7 +20,7 @@ from nvstore_client.cli.output import confirm, counted, print_json, print_table,
 from nvstore_client.connection import connect
 from nvstore_client.install import nvstored
 from nvstore_client.joining.changes import Changes, require_removed
-from nvstore_client.joining.node import Node, own_cluster_file
+from nvstore_client.joining.node import LocalNode, own_cluster_file
 from nvstore_client.progress import byte_bar, waiting
 
 commands = typer.Typer(name="device", help="Add, list, replace, drain and remove drives.")
@@ -66,7 +66,7 @@ def add(
     yes: Yes = False,
 ) -> None:
     """Format drives and put them into service, on the node that this runs on."""
-    changes = Changes(Node.find(config))
+    changes = Changes(LocalNode.find(config))
     chosen = changes.choose([Path(path) for path in paths], force, encrypt)
     joining.show_and_ask(chosen, f"for node {changes.name}", (), yes)
     with waiting("Adding"):
@@ -88,7 +88,7 @@ def replace(
     yes: Yes = False,
 ) -> None:
     """Add a drive, then drain the old one if it works, and remove it. Run this on their node."""
-    changes = Changes(Node.find(config))
+    changes = Changes(LocalNode.find(config))
     device = changes.find(old, Path(path))
     chosen = changes.choose_for(device, Path(path), force, encrypt)
     what = f"device {format_device_id(device.id)}"

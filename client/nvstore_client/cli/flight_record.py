@@ -36,7 +36,7 @@ class RankSummary:
 
 
 @dataclass(frozen=True, slots=True)
-class RoundSummary:
+class RoundReport:
     state: str
     attempt: str
     world_size: int
@@ -57,7 +57,7 @@ class Summary:
     state: str
     """Of the newest round. An aborted one may stand beside an older `checkpoint`."""
     checkpoint: CheckpointInfo | None
-    round: RoundSummary | None
+    round: RoundReport | None
 
 
 def summarise(path: str, report: CheckpointReport) -> Summary:
@@ -68,12 +68,12 @@ def summarise(path: str, report: CheckpointReport) -> Summary:
     return Summary(path, state, report.checkpoint, round)
 
 
-def _summarise_round(record: RoundRecord, now_ns: int) -> RoundSummary:
+def _summarise_round(record: RoundRecord, now_ns: int) -> RoundReport:
     elapsed_s = max(0, (record.ended_ns or now_ns) - record.opened_ns) / 1e9
     in_order = sorted(record.ranks, key=lambda rank: rank.rank)
     ranks = tuple(_summarise_rank(rank, record.opened_ns) for rank in in_order)
     joined = {rank.rank for rank in ranks}
-    return RoundSummary(
+    return RoundReport(
         state=record.outcome.state,
         attempt=record.terms.attempt,
         world_size=record.terms.world_size,
@@ -140,7 +140,7 @@ def progress_line(summary: Summary) -> str:
     return f"{summary.state}: {_tally(round)}"
 
 
-def _round_fields(round: RoundSummary) -> dict[str, str]:
+def _round_fields(round: RoundReport) -> dict[str, str]:
     timing = f"{format_time(round.opened_ns)}, for {format_duration(round.elapsed_s)}"
     if round.state == RoundState.OPEN:
         timing += f" of at most {format_duration(round.timeout_s)}"
@@ -158,7 +158,7 @@ def _round_fields(round: RoundSummary) -> dict[str, str]:
     return {name: value for name, value in fields.items() if value}
 
 
-def _tally(round: RoundSummary) -> str:
+def _tally(round: RoundReport) -> str:
     counts = Counter(rank.state for rank in round.ranks) + Counter(missing=len(round.missing))
     return ", ".join(f"{counts[s]} {s}" for s in (*RankState, "missing") if counts[s])
 
@@ -170,7 +170,7 @@ def _spread(rates: list[float]) -> str:
     return f"{least} to {most}, median {median}"
 
 
-def _named(round: RoundSummary, ranks: Iterable[int]) -> str:
+def _named(round: RoundReport, ranks: Iterable[int]) -> str:
     if not (wanted := set(ranks)):
         return ""
     hosts = sorted({rank.host for rank in round.ranks if rank.rank in wanted})
@@ -178,7 +178,7 @@ def _named(round: RoundSummary, ranks: Iterable[int]) -> str:
     return name_ranks(wanted) + (f" on {where}" if where else "")
 
 
-def _worth_showing(round: RoundSummary) -> tuple[RankSummary, ...]:
+def _worth_showing(round: RoundReport) -> tuple[RankSummary, ...]:
     at_fault = set(round.at_fault)
     worst_first = sorted(
         round.ranks, key=lambda rank: (rank.rank not in at_fault, -_finish_s(rank, round.elapsed_s))

@@ -21,8 +21,8 @@ from nvstore_client.cli.options import (
 from nvstore_client.cli.output import confirm, counted, format_time, print_table, say
 from nvstore_client.connection import connect
 from nvstore_client.joining.configs import Config
-from nvstore_client.joining.drives import Action, Drive
-from nvstore_client.joining.join import Join, Options
+from nvstore_client.joining.drives import Action, DrivePlan
+from nvstore_client.joining.join import HostJoin, Options
 from nvstore_client.progress import waiting
 
 Force = Annotated[bool, typer.Option("--force", help="Erase a named drive that is not blank.")]
@@ -118,7 +118,7 @@ def join(
         daemons=daemons,
         output=Path(output) if output else None,
     )
-    joiner = Join(Path(invitation), options)
+    joiner = HostJoin(Path(invitation), options)
     also = ["restart the daemons"] * joiner.may_restart
     show_and_ask(joiner.drives, f"for node {joiner.name}", also, yes)
     with waiting("Joining"):
@@ -131,7 +131,7 @@ def join(
         say(f"Its daemons no longer need {old_key}. Delete that, unless something else here does.")
 
 
-def show_and_ask(drives: Sequence[Drive], purpose: str, also: Sequence[str], yes: bool) -> None:
+def show_and_ask(drives: Sequence[DrivePlan], purpose: str, also: Sequence[str], yes: bool) -> None:
     if drives:
         print_table(("path", "size", "model", "serial", "action"), map(_row, drives))
     acts = []
@@ -148,7 +148,7 @@ def say_how_to_start(configs: Sequence[Config], verb: str = "Start") -> None:
         say(f"nvstored storage --config {shlex.quote(str(config.path))}")
 
 
-def _row(drive: Drive) -> tuple[object, ...]:
+def _row(drive: DrivePlan) -> tuple[object, ...]:
     encrypted = ", encrypted" * drive.encrypted
     action = {
         Action.FORMAT: f"format{encrypted}",

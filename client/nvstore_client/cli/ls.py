@@ -12,7 +12,7 @@ from nvstore.api.tree import DirEntry
 from nvstore_client.cli.options import Json
 from nvstore_client.cli.output import format_time, print_json, say
 from nvstore_client.cli.places import place_argument
-from nvstore_client.copy.trees import Tree, Trees, stat_or_none
+from nvstore_client.copy.trees import CopyTree, Trees, stat_or_none
 
 commands = typer.Typer()
 
@@ -39,7 +39,7 @@ def ls(
             say(entry.name)
 
 
-def _entries(tree: Tree, path: str) -> Sequence[DirEntry]:
+def _entries(tree: CopyTree, path: str) -> Sequence[DirEntry]:
     followed = stat_or_none(tree, path)
     if followed and stat.S_ISDIR(followed.st_mode):
         return sorted(tree.scandir(path), key=lambda entry: os.fsencode(entry.name))

@@ -29,7 +29,7 @@ from nvstore_client.cli.output import (
 )
 from nvstore_client.connection import connect
 from nvstore_client.mirror import passes
-from nvstore_client.mirror.transfer import Tally
+from nvstore_client.mirror.transfer import PassTotals
 from nvstore_client.progress import waiting
 
 commands = typer.Typer(name="mirror", help="Keep a read-only copy of a volume on another cluster.")
@@ -91,7 +91,7 @@ def _make_first_pass(route: passes.Route, yes: bool, as_json: bool) -> None:
 
 
 def _make_pass(route: passes.Route, as_json: bool) -> None:
-    started, tally = time.monotonic(), Tally()
+    started, tally = time.monotonic(), PassTotals()
     with waiting(f"Mirroring {route.volume}"):
         shown = trio.run(_unless_signalled, route, tally)
     if isinstance(shown, int):
@@ -104,7 +104,7 @@ def _make_pass(route: passes.Route, as_json: bool) -> None:
     print(end="", flush=True)
 
 
-async def _unless_signalled(route: passes.Route, tally: Tally) -> Base | int:
+async def _unless_signalled(route: passes.Route, tally: PassTotals) -> Base | int:
     """A signal's number comes back once the leases are closed, for its usual handler."""
     outcomes: list[Base | int] = []
 

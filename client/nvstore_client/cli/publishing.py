@@ -18,7 +18,7 @@ from nvstore_client.cli.options import Json, duration_option, number_option
 from nvstore_client.cli.output import complain, counted, report
 from nvstore_client.cli.places import place_argument, place_or_url_argument
 from nvstore_client.cli.supervisor import CommandFailed, run_in_round
-from nvstore_client.copy.engine import Copy
+from nvstore_client.copy.engine import Copier
 from nvstore_client.copy.trees import LocalTree
 
 Target = Annotated[Place, place_argument(help="The name that the checkpoint will have.")]
@@ -154,7 +154,7 @@ def import_directory(
                 (round, ".") if isinstance(round, nvstore.Checkpoint) else (LocalTree(), round.dir)
             )
             if is_place and not found.manifest:
-                copy = _copy_directory(Copy(trees, tree), source, str(top))
+                copy = _copy_directory(Copier(trees, tree), source, str(top))
                 files, size_bytes = copy.file_count, copy.copied_bytes
                 not_kept = copy.attributes.not_kept
             else:
@@ -169,7 +169,7 @@ def import_directory(
     )
 
 
-def _copy_directory(copy: Copy, source: Place, top: str) -> Copy:
+def _copy_directory(copy: Copier, source: Place, top: str) -> Copier:
     copy.add(source, Place(None, top))
     if copy.special_files:
         raise Unsupported(f"{copy.special_files[0]} is a special file; move it away first")

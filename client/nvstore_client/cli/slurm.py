@@ -25,7 +25,7 @@ from nvstore_client.cli.places import place_or_url_argument
 from nvstore_client.cli.volume import Code
 from nvstore_client.connection import connect_for_data
 from nvstore_client.slurm import installing, users
-from nvstore_client.slurm.settings import Settings
+from nvstore_client.slurm.settings import SlurmSettings
 
 commands = typer.Typer(
     name="slurm", help="Give Slurm's jobs scratch volumes, and stage their data."
@@ -35,7 +35,7 @@ _SUDOERS = Path("/etc/sudoers.d/nvstore-slurm")
 _KEEP_S = 30 * 86400
 
 
-class Stage(enum.StrEnum):
+class JobStage(enum.StrEnum):
     SET_UP = "set-up"
     STAGE_IN = "stage-in"
     START = "start"
@@ -95,7 +95,9 @@ def install(
         )
     check_label("volume", f"{prefix}{(1 << 32) - 1}")
     keep_s, layout = _KEEP_S if keep is None else keep, str(ec or copies or 2)
-    settings = Settings(cluster_file.locate(file.path), mounts, prefix, layout, max_size, keep_s)
+    settings = SlurmSettings(
+        cluster_file.locate(file.path), mounts, prefix, layout, max_size, keep_s
+    )
     files = installing.install(top, settings, slurm_user, _SUDOERS)
     missing = installing.missing_lines(top)
     if as_json:
@@ -113,36 +115,36 @@ def install(
 @commands.command(hidden=True)
 def hook(
     settings: Annotated[Path, typer.Option()],
-    stage: Stage,
+    stage: JobStage,
     job: int,
     uid: Annotated[int, typer.Argument()] = 0,
     gid: Annotated[int, typer.Argument()] = 0,
 ) -> None:
     """What Slurm runs, as root."""
-    chosen = Settings.load(settings)
-    if stage in (Stage.PROLOG, Stage.EPILOG):
+    chosen = SlurmSettings.load(settings)
+    if stage in (JobStage.PROLOG, JobStage.EPILOG):
         from nvstore_client.slurm import nodes  # Only these need libfuse.
 
-        if stage == Stage.PROLOG:
+        if stage == JobStage.PROLOG:
             nodes.mount(chosen, job, uid)
         else:
             nodes.unmount(chosen, job)
         return
-    from nvstore_client.slurm.controller import Job
+    from nvstore_client.slurm.controller import SlurmJob
 
     users.end_with_pipe(sys.stdout.fileno(), signal.SIGKILL)
     with connect_for_data(chosen.cluster) as cluster:
-        own = Job(cluster, chosen, job)
+        own = SlurmJob(cluster, chosen, job)
         match stage:
-            case Stage.SET_UP:
+            case JobStage.SET_UP:
                 own.set_up(uid, gid, sys.stdin.buffer.read())
-            case Stage.STAGE_IN:
+            case JobStage.STAGE_IN:
                 own.stage_in()
-            case Stage.START:
+            case JobStage.START:
                 own.start()
-            case Stage.STAGE_OUT:
+            case JobStage.STAGE_OUT:
                 own.stage_out()
-            case Stage.TEAR_DOWN:
+            case JobStage.TEAR_DOWN:
                 own.tear_down()
 
 

@@ -11,7 +11,7 @@ from nvstore.base.text import printable
 from nvstore_client.cli.options import Json, path_option
 from nvstore_client.cli.output import print_json, report, say
 from nvstore_client.install import services, units
-from nvstore_client.joining.node import Node
+from nvstore_client.joining.node import LocalNode
 
 commands = typer.Typer(name="systemd", help="Run nvstore's daemons and mounts under systemd.")
 
@@ -33,7 +33,7 @@ def install(
         raise typer.BadParameter("--now needs a host on which systemd runs, and no --root")
     files, configured = services.install(top, now), units.configured(top)
     if now and (storage := [one for one in configured if one.role == "storage"]):
-        Node(storage[0].config, has_units=True).server().await_any()
+        LocalNode(storage[0].config, has_units=True).server().await_any()
 
     if as_json:
         started = [daemon.name for daemon in configured] * now

@@ -16,7 +16,7 @@ from contextlib import contextmanager
 from nvstore.api import identity
 from nvstore.api.places import Place
 from nvstore_client.copy.items import Item, kept_mode, kept_owner, times_ns
-from nvstore_client.copy.trees import ACCESS_ACL, DEFAULT_ACL, Tree, Trees, kept_xattrs
+from nvstore_client.copy.trees import ACCESS_ACL, DEFAULT_ACL, CopyTree, Trees, kept_xattrs
 
 # An id may be unknown in a user namespace, and ext4 has one block for all of a file's attributes.
 _REFUSALS = {
@@ -27,7 +27,7 @@ _ACL_OWNING_GROUP = 4
 
 
 class Attributes:
-    def __init__(self, sources: Trees, destination: Tree) -> None:
+    def __init__(self, sources: Trees, destination: CopyTree) -> None:
         self.not_kept: dict[str, list[Place]] = defaultdict(list)
         """For each thing that was refused, with the cause, the sources that it belongs to."""
         self._sources = sources
@@ -106,7 +106,7 @@ class Attributes:
                 mode &= ~stat.S_IRWXG | _rights_of_owning_group(wanted[name]) << 3
         return mode
 
-    def _xattrs(self, tree: Tree, item: Item, path: str) -> dict[str, bytes]:
+    def _xattrs(self, tree: CopyTree, item: Item, path: str) -> dict[str, bytes]:
         found = {}
         for name in kept_xattrs(tree, path):
             with self._tolerating(item, f"attribute {name}"):

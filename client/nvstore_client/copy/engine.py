@@ -39,8 +39,8 @@ from nvstore_client.copy.items import (
     times_ns,
 )
 from nvstore_client.copy.links import is_descriptor, own_descriptor
-from nvstore_client.copy.listing import Group, Listing
-from nvstore_client.copy.trees import LocalTree, Tree, Trees, draft_beside, stat_or_none
+from nvstore_client.copy.listing import Group, SourceListing
+from nvstore_client.copy.trees import CopyTree, LocalTree, Trees, draft_beside, stat_or_none
 from nvstore_client.progress import byte_bar
 
 # Small files wait on commits, which they can share. Large ones each hold a chunk of memory.
@@ -55,20 +55,20 @@ class _Stopped(Exception):
     """Another file has failed, or the user has interrupted."""
 
 
-class Copy:
+class Copier:
     """Collects what is to be copied with `add`, which changes nothing, and copies it in `run`."""
 
     def __init__(
         self,
         sources: Trees,
-        destination: Tree,
+        destination: CopyTree,
         update: bool = False,
         verify: bool = False,
         yes: bool = False,
     ) -> None:
         self._volume = destination if isinstance(destination, Volume) else None
         # Any other tree is a checkpoint being written, which cannot hold another.
-        self._listing = Listing(sources, isinstance(destination, Volume | LocalTree))
+        self._listing = SourceListing(sources, isinstance(destination, Volume | LocalTree))
         if self._volume:
             destination = PinnedTree(self._volume)
         self.attributes = Attributes(sources, destination)

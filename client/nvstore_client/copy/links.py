@@ -13,13 +13,13 @@ from dataclasses import replace
 
 from nvstore.api.places import Place
 from nvstore.base.errors import Error, NotFound
-from nvstore_client.copy.trees import LocalTree, Tree, stat_or_none
+from nvstore_client.copy.trees import CopyTree, LocalTree, stat_or_none
 
 _MAX_LINKS = 40
 _DESCRIPTOR = re.compile(r"/proc/(?P<process>\d+)(/task/\d+)?/fd/(?P<number>\d{1,9})")
 
 
-def followed(tree: Tree, place: Place) -> Place:
+def followed(tree: CopyTree, place: Place) -> Place:
     """Return the place at the end of any links, or the descriptor's entry that they lead to."""
     reached = place
     for _ in range(_MAX_LINKS):

@@ -31,7 +31,7 @@ class Group:
         return Group([*map(moved, self.directories)], [*map(moved, self.files)])
 
 
-class Listing:
+class SourceListing:
     def __init__(self, trees: Trees, keep_checkpoints: bool) -> None:
         self.plain = Group()
         self.checkpoints: list[tuple[Original, Group]] = []

@@ -29,7 +29,7 @@ DRAFT_PREFIX = ".nvstore-cp-"
 _SYNCS_AT_ONCE = 8
 
 
-class Tree(Protocol):
+class CopyTree(Protocol):
     """The part of Volume that commands use."""
 
     def stat(self, path: str, /) -> os.stat_result: ...
@@ -127,7 +127,7 @@ def _at(path: str, verb: str) -> Iterator[None]:
         raise at_path(Error(error.strerror or str(error), error.errno), path, verb) from None
 
 
-def kept_xattrs(tree: Tree, path: str) -> list[str]:
+def kept_xattrs(tree: CopyTree, path: str) -> list[str]:
     """Leave out a program's capabilities, and labels, which the destination's policy gives."""
     spaces = ("user.", "system.posix_acl_", *(("trusted.", "security.") * (os.geteuid() == 0)))
     left_out = ("security.capability", "security.selinux", "security.evm", MARK)
@@ -138,7 +138,7 @@ def draft_beside(path: str) -> str:
     return os.path.join(os.path.dirname(path), DRAFT_PREFIX + secrets.token_hex(8))
 
 
-def stat_or_none(tree: Tree, path: str, follow: bool = True) -> os.stat_result | None:
+def stat_or_none(tree: CopyTree, path: str, follow: bool = True) -> os.stat_result | None:
     try:
         return tree.stat(path) if follow else tree.lstat(path)
     except FileNotFoundError:
@@ -167,7 +167,7 @@ class Trees(ExitStack):
 
         return [read(*one) for one in listed]
 
-    def of(self, place: Place) -> Tree:
+    def of(self, place: Place) -> CopyTree:
         return LocalTree(self._bypass) if place.volume is None else self.volume(place.volume)
 
     def volume(self, name: str) -> Volume:

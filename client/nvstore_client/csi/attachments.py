@@ -23,7 +23,7 @@ from nvstore_client.csi.records import Record, Records
 from nvstore_client.csi.tickets import TICKET, Seal
 
 
-class Attachments:
+class NodeTokens:
     """For Kubernetes."""
 
     def __init__(self, cluster_path: Path, turns: Turns) -> None:
@@ -33,7 +33,7 @@ class Attachments:
     def controller_publish_volume(self, request: Message) -> Message:
         require(request, "volume_id", "node_id", "volume_capability")
         name, node = request.volume_id, request.node_id
-        access = terms.Access.of(request.volume_capability)
+        access = terms.RequestedAccess.of(request.volume_capability)
         read_only = request.readonly or access.read_only
         asked = {"node": node, "many_nodes": access.many_nodes, "read_only": read_only}
         only_writer = not read_only and access.mode == Mode.MULTI_NODE_SINGLE_WRITER
@@ -68,7 +68,7 @@ class Attachments:
                     known.drop(_attachment(name, node))
 
 
-class Tokens:
+class TokenClient:
     """For node plugins, over the network."""
 
     def __init__(self, cluster_path: Path, turns: Turns, node_key: Path) -> None:

@@ -11,7 +11,7 @@ from nvstore_client.csi.messages import DRIVER_NAME, Message, types
 log = logging.getLogger(__name__)
 
 
-class Identity:
+class IdentityService:
     def get_plugin_info(self, _: Message) -> Message:
         return types.PluginInfo(name=DRIVER_NAME, vendor_version=VERSION)
 

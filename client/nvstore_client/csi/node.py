@@ -50,7 +50,7 @@ class Publication:
         return self.volume, self.block, self.mode, self.options, self.read_only
 
 
-class Node:
+class NodeService:
     def __init__(
         self, name: str, state: Path, controller: str, node_key: Path, mounter: Path
     ) -> None:
@@ -77,7 +77,10 @@ class Node:
 
     def node_publish_volume(self, request: Message) -> None:
         require(request, "volume_id", "target_path", "volume_capability")
-        access, target = terms.Access.of(request.volume_capability), _path(request.target_path)
+        access, target = (
+            terms.RequestedAccess.of(request.volume_capability),
+            _path(request.target_path),
+        )
         read_only = request.readonly or access.read_only or "ro" in access.options.split(",")
         wanted = Publication(
             *(request.volume_id, target, access.block, access.mode, access.options, read_only),
@@ -120,7 +123,7 @@ class Node:
         """A device follows its volume by itself. This returns once it has."""
         found = self._published(request)
         if request.HasField("volume_capability"):
-            terms.Access.of(request.volume_capability).require_kind(found.block)
+            terms.RequestedAccess.of(request.volume_capability).require_kind(found.block)
         terms.size_for(request.capacity_range, found.block)
         deadline = time.monotonic() + _GROWTH_S
         while True:

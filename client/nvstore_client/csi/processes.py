@@ -9,14 +9,14 @@ from nvstore.base.address import Address
 from nvstore.base.cluster_file import ClusterFile
 from nvstore.base.errors import BadConfig, InvalidArgument
 from nvstore.base.text import printable
-from nvstore_client.csi.attachments import Attachments, Tokens
+from nvstore_client.csi.attachments import NodeTokens, TokenClient
 from nvstore_client.csi.calls import Turns, serving
-from nvstore_client.csi.identity import Identity, Registration
+from nvstore_client.csi.identity import IdentityService, Registration
 from nvstore_client.csi.mounter import Mounter
-from nvstore_client.csi.node import Node
-from nvstore_client.csi.snapshots import Snapshots
+from nvstore_client.csi.node import NodeService
+from nvstore_client.csi.snapshots import SnapshotService
 from nvstore_client.csi.tickets import Seal
-from nvstore_client.csi.volumes import Volumes
+from nvstore_client.csi.volumes import VolumeService
 
 _MAX_NODE_BYTES = 256
 
@@ -30,10 +30,10 @@ def controller(
     if ClusterFile.load(cluster_path).token:
         raise BadConfig(f"{printable(cluster_path)} has a token; the controller needs the key")
     turns = Turns()
-    parts = [part(cluster_path, turns) for part in (Volumes, Snapshots, Attachments)]
+    parts = [part(cluster_path, turns) for part in (VolumeService, SnapshotService, NodeTokens)]
     with (
-        serving(str(listen), Tokens(cluster_path, turns, node_key)) as port,
-        serving(endpoint, Identity(), *parts),
+        serving(str(listen), TokenClient(cluster_path, turns, node_key)) as port,
+        serving(endpoint, IdentityService(), *parts),
     ):
         yield port
 
@@ -50,9 +50,11 @@ def node(
     Seal(node_key)
     if not 0 < len(name.encode(errors="replace")) <= _MAX_NODE_BYTES or not name.isprintable():
         raise InvalidArgument(f"a node's id has from 1 to {_MAX_NODE_BYTES} bytes of text")
-    plugin = Node(name, state / "published", str(controller), node_key, state / "mounter.sock")
+    plugin = NodeService(
+        name, state / "published", str(controller), node_key, state / "mounter.sock"
+    )
     with contextlib.ExitStack() as stack:
-        stack.enter_context(serving(endpoint, Identity(), plugin))
+        stack.enter_context(serving(endpoint, IdentityService(), plugin))
         if registration:
             stack.enter_context(serving(registration, Registration(endpoint)))
         stack.callback((stop := threading.Event()).set)

@@ -20,7 +20,7 @@ FOR_CLONE = "for-clone-"
 _PAGE_PREFIX = ">"
 
 
-class Snapshots:
+class SnapshotService:
     def __init__(self, cluster_path: Path, turns: Turns) -> None:
         self._cluster_path = cluster_path
         self._turns = turns

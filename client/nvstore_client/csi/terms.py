@@ -62,7 +62,7 @@ def size_for(wanted: Message, block: bool, least_bytes: int = 0) -> int:
 
 
 @dataclass(frozen=True, slots=True)
-class Access:
+class RequestedAccess:
     block: bool
     mode: Mode
     options: str
@@ -96,7 +96,7 @@ class Access:
 
 
 def are_for_block(capabilities: Iterable[Message]) -> bool:
-    if len(kinds := {Access.of(one).block for one in capabilities}) > 1:
+    if len(kinds := {RequestedAccess.of(one).block for one in capabilities}) > 1:
         raise InvalidArgument("a volume is either a block device or a file system")
     return True in kinds
 

@@ -38,7 +38,7 @@ _OPEN_TOP = {"mode": 0o777, "uid": 0, "gid": 0}
 _SETTINGS = ("inodes", "bandwidth", "operations", "snapshot-every", "snapshot-keep", "copies", "ec")
 
 
-class Volumes:
+class VolumeService:
     def __init__(self, cluster_path: Path, turns: Turns) -> None:
         self._cluster_path = cluster_path
         self._turns = turns
@@ -99,7 +99,7 @@ class Volumes:
         with self._turns.taking(request.volume_id), records.opened(self._cluster_path) as known:
             volume = known.volume(request.volume_id)
             if request.HasField("volume_capability"):
-                terms.Access.of(request.volume_capability).require_kind(volume.block)
+                terms.RequestedAccess.of(request.volume_capability).require_kind(volume.block)
             size_bytes = terms.size_for(wanted, volume.block, volume.size_bytes)
             if 0 < volume.size_bytes < size_bytes:  # With no quota it is large enough.
                 known.cluster.update_volume(volume.name, size=size_bytes)
@@ -112,7 +112,7 @@ class Volumes:
             record = known.get(f"volumes/{volume.name}")
         try:
             for capability in request.volume_capabilities:
-                terms.Access.of(capability).require_kind(volume.block)
+                terms.RequestedAccess.of(capability).require_kind(volume.block)
             parameters = terms.parse_parameters(request.parameters, volume.block)
         except InvalidArgument as error:
             return types.Validated(message=str(error))

@@ -15,7 +15,7 @@ from nvstore.fs.filesystem import split_volume
 from nvstore_client.fuse import loop, mounting, processes, slots
 from nvstore_client.fuse.options import MountOptions
 from nvstore_client.fuse.reports import ANNOUNCE_XATTR, PID_XATTR
-from nvstore_client.fuse.slots import Record, Slot
+from nvstore_client.fuse.slots import Slot, SlotRecord
 
 HAD_FAILED = (
     "which had failed: what was written after its last successful flush may be lost;"
@@ -61,7 +61,7 @@ def occupying(
         pid = int(os.getxattr(slot.mount_point, PID_XATTR))
         device = create(slot.file, read_only)
         undo.callback(_release, slot, device)
-        slot.save(Record(cluster, pid, os.fspath(device), not read_only, time.time_ns()))
+        slot.save(SlotRecord(cluster, pid, os.fspath(device), not read_only, time.time_ns()))
         undo.callback(slot.forget)
         os.getxattr(slot.mount_point, ANNOUNCE_XATTR)
         yield device

@@ -22,7 +22,7 @@ from nvstore_client.fuse import kernel
 from nvstore_client.fuse.backlog import Backlog
 from nvstore_client.fuse.errnos import errno_for
 from nvstore_client.fuse.interrupts import Interrupts, Wait
-from nvstore_client.fuse.kernel import Capability, Header, Opcode
+from nvstore_client.fuse.kernel import Capability, Opcode, RequestHeader
 from nvstore_client.fuse.library import hook, pyfuse3
 from nvstore_client.fuse.nodes import CONTROL_BIT
 from nvstore_client.fuse.notices import Notices
@@ -30,7 +30,7 @@ from nvstore_client.fuse.pacing import LINGER_S, Pacer
 
 log = logging.getLogger(__name__)
 
-Handler = Callable[[Header, bytes], Awaitable[bytes | None]]
+Handler = Callable[[RequestHeader, bytes], Awaitable[bytes | None]]
 """Runs in a task of its own, so it may wait without using up pyfuse3's workers.
 It returns the reply, or None if it has sent that itself."""
 
@@ -48,7 +48,7 @@ _INIT, _INTERRUPT = int(Opcode.INIT), int(Opcode.INTERRUPT)
 _FORGET, _BATCH_FORGET = int(Opcode.FORGET), int(Opcode.BATCH_FORGET)
 
 
-class Channel:
+class KernelChannel:
     def __init__(self, nursery: trio.Nursery, wanted: Capability) -> None:
         self.handlers: dict[int, Handler] = {}
         self.takers: dict[int, Taker] = {}
@@ -80,9 +80,9 @@ class Channel:
         """Unpack the request that a pyfuse3 handler was called for, before its first checkpoint."""
         return body.unpack_from(self.buffer, _BODY_AT)
 
-    def caller(self) -> Header:
+    def caller(self) -> RequestHeader:
         """Like `peek`, for the request's header."""
-        return Header._make(kernel.IN_HEADER.unpack_from(self.buffer))
+        return RequestHeader._make(kernel.IN_HEADER.unpack_from(self.buffer))
 
     def note_wait(self, scope: trio.CancelScope) -> int:
         """Like `peek`, to let a signal cancel the handler. Return the request's number."""
@@ -200,7 +200,7 @@ class Channel:
         return True
 
     async def _handle(
-        self, handler: Handler, header: Header, body: bytes, scope: trio.CancelScope
+        self, handler: Handler, header: RequestHeader, body: bytes, scope: trio.CancelScope
     ) -> None:
         try:
             with scope:

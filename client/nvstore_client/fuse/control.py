@@ -25,7 +25,7 @@ from nvstore.protocol.control import SUBMIT, Enter, Finish, Verify
 from nvstore.protocol.request import REQUESTS, Access, Failure, Request
 from nvstore_client.fuse import kernel, processes
 from nvstore_client.fuse.errnos import errno_for
-from nvstore_client.fuse.kernel import Header, Opcode
+from nvstore_client.fuse.kernel import Opcode, RequestHeader
 from nvstore_client.fuse.library import pyfuse3
 from nvstore_client.fuse.state import Mount
 
@@ -99,7 +99,7 @@ class Controls:
     def _controls_of(self, handle: Handle) -> list[_Control]:
         return [c for c in self._open.values() if c.rank and c.rank.round.id == handle.file.round]
 
-    async def _submit(self, header: Header, body: bytes) -> bytes:
+    async def _submit(self, header: RequestHeader, body: bytes) -> bytes:
         number, command = kernel.IOCTL_IN.unpack_from(body)
         control = self._open.get(number)
         if control is None or command != SUBMIT:
@@ -116,7 +116,9 @@ class Controls:
             self._filesystem.nursery.start_soon(self._answer, control, request, header)
         return kernel.IOCTL_OUT
 
-    async def _answer(self, control: _Control, request: Request[Any], caller: Header) -> None:
+    async def _answer(
+        self, control: _Control, request: Request[Any], caller: RequestHeader
+    ) -> None:
         await self._deliver(control, self._perform(control, request, caller))
         control.busy = False
         if control.rank is not None:
@@ -124,16 +126,20 @@ class Controls:
 
     async def _deliver(self, control: _Control, work: Awaitable[object]) -> None:
         try:
-            control.replies += frames.pack_frame(frames.Kind.REPLY, 0, codec.encode(await work))
+            control.replies += frames.pack_frame(
+                frames.FrameKind.REPLY, 0, codec.encode(await work)
+            )
         except Exception as error:
             failure = Failure(type(error).__name__, errno_for(error, "checkpoint"), str(error))
-            control.replies += frames.pack_frame(frames.Kind.FAILURE, 0, codec.encode(failure))
+            control.replies += frames.pack_frame(frames.FrameKind.FAILURE, 0, codec.encode(failure))
         if control.waiter is not None:
             waiter, control.waiter = control.waiter, None
             with contextlib.suppress(OSError):
                 waiter.notify()
 
-    async def _perform(self, control: _Control, request: Request[Any], caller: Header) -> object:
+    async def _perform(
+        self, control: _Control, request: Request[Any], caller: RequestHeader
+    ) -> object:
         here = control.directory
         match request:
             case Enter():
@@ -148,7 +154,7 @@ class Controls:
                 raise Unsupported("a control file does not take this request")
         return await self._filesystem.metadata.call(request)
 
-    async def _enter(self, control: _Control, request: Enter, caller: Header) -> Outcome:
+    async def _enter(self, control: _Control, request: Enter, caller: RequestHeader) -> Outcome:
         owner = (request.mode, caller.uid, caller.gid)
         target = Target(control.directory, b"", request.name, request.terms, *owner)
         control.thread, control.process = caller.pid, _process_of(caller.pid)

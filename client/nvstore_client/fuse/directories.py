@@ -15,7 +15,7 @@ from nvstore.base.errors import Stale
 from nvstore.fs.metadata import PAGE_ENTRIES
 from nvstore.protocol.files import Attr, List
 from nvstore_client.fuse import kernel
-from nvstore_client.fuse.kernel import Header, Opcode
+from nvstore_client.fuse.kernel import Opcode, RequestHeader
 from nvstore_client.fuse.nodes import ROOT_NODE
 from nvstore_client.fuse.offsets import DOTS, History, offset_of, ordinal_of
 from nvstore_client.fuse.state import Mount
@@ -52,7 +52,7 @@ class Directories:
             self._mount.channel.reply(unique, self._add(node, directory))
         return directory is not None
 
-    async def _open(self, header: Header, body: bytes) -> bytes:
+    async def _open(self, header: RequestHeader, body: bytes) -> bytes:
         inode = self._mount.nodes.inode(header.node)
         return self._add(header.node, await self._filesystem.metadata.attr(inode))
 
@@ -93,7 +93,7 @@ class Directories:
             listing.reply(unique, offset, index, size_bytes)
         return index is not None
 
-    async def _read(self, header: Header, body: bytes) -> None:
+    async def _read(self, header: RequestHeader, body: bytes) -> None:
         number, offset, size_bytes = kernel.READ_IN.unpack_from(body)
         listing = self._listings[number]
         await listing.seek(offset)

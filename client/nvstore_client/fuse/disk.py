@@ -20,8 +20,8 @@ from nvstore.protocol.blocks import DISK_NAME
 from nvstore.protocol.read_queues import MAX_READ_BYTES
 from nvstore_client.fuse import kernel, loop
 from nvstore_client.fuse.errnos import errno_for
-from nvstore_client.fuse.kernel import KEEP_SIZE, PUNCH_HOLE, ZERO_RANGE, Header, Opcode
-from nvstore_client.fuse.polled import PolledRequests
+from nvstore_client.fuse.kernel import KEEP_SIZE, PUNCH_HOLE, ZERO_RANGE, Opcode, RequestHeader
+from nvstore_client.fuse.polled import PolledFuseRequests
 from nvstore_client.fuse.reports import ANNOUNCE_XATTR
 from nvstore_client.fuse.state import Mount
 
@@ -38,7 +38,7 @@ class DiskRequests:
         self._file = directory / os.fsdecode(DISK_NAME)
         self._nursery = mount.filesystem.nursery
         self._handles = mount.handles
-        self._polled = PolledRequests.of(mount, self._view, self._deliver, disk)
+        self._polled = PolledFuseRequests.of(mount, self._view, self._deliver, disk)
         mount.channel.takers |= {
             Opcode.READ: self._read,
             Opcode.WRITE: self._write,
@@ -88,11 +88,11 @@ class DiskRequests:
             self._polled.note_small_request()
         return True
 
-    async def _fsync(self, header: Header, body: bytes) -> bytes:
+    async def _fsync(self, header: RequestHeader, body: bytes) -> bytes:
         await self._disk.flush()
         return b""
 
-    async def _fallocate(self, header: Header, body: bytes) -> bytes:
+    async def _fallocate(self, header: RequestHeader, body: bytes) -> bytes:
         _, offset, length, mode = kernel.FALLOCATE_IN.unpack_from(body)
         if mode & ~(KEEP_SIZE | PUNCH_HOLE | ZERO_RANGE):
             raise Unsupported("ranges cannot be collapsed or inserted")

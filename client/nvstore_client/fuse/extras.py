@@ -9,7 +9,7 @@ from nvstore.protocol import acls, files
 from nvstore_client.fuse import kernel
 from nvstore_client.fuse.acls import creation
 from nvstore_client.fuse.control import Controls
-from nvstore_client.fuse.kernel import KEEP_SIZE, PUNCH_HOLE, ZERO_RANGE, Header, Opcode
+from nvstore_client.fuse.kernel import KEEP_SIZE, PUNCH_HOLE, ZERO_RANGE, Opcode, RequestHeader
 from nvstore_client.fuse.names import check_xattr_name
 from nvstore_client.fuse.state import Mount
 
@@ -29,14 +29,14 @@ class ExtraRequests:
             Opcode.TMPFILE: self._tmpfile,
         }
 
-    async def _about_to_change(self, caller: Header, number: int) -> Handle:
+    async def _about_to_change(self, caller: RequestHeader, number: int) -> Handle:
         handle = self._mount.handle(number)
         await handle.sync()
         if caller.uid:
             await self._mount.drop_set_id_bits(handle.file.inode)
         return handle
 
-    async def _fallocate(self, header: Header, body: bytes) -> bytes:
+    async def _fallocate(self, header: RequestHeader, body: bytes) -> bytes:
         number, offset, length, mode = kernel.FALLOCATE_IN.unpack_from(body)
         if mode & ~(KEEP_SIZE | PUNCH_HOLE | ZERO_RANGE):
             raise Unsupported("ranges cannot be collapsed or inserted")
@@ -48,13 +48,13 @@ class ExtraRequests:
             self._mount.mappings.note_hole(request.inode, offset, offset + length)
         return b""
 
-    async def _lseek(self, header: Header, body: bytes) -> bytes:
+    async def _lseek(self, header: RequestHeader, body: bytes) -> bytes:
         number, offset, whence = kernel.LSEEK_IN.unpack_from(body)
         request = files.Seek(self._mount.handle(number).file.inode, offset, whence == os.SEEK_HOLE)
         position = await self._filesystem.after_writes(request, request.inode)
         return kernel.LSEEK_OUT.pack(position.offset)
 
-    async def _copy_file_range(self, header: Header, body: bytes) -> bytes:
+    async def _copy_file_range(self, header: RequestHeader, body: bytes) -> bytes:
         source_number, source_offset, number, offset, length = kernel.COPY_IN.unpack_from(body)
         source = self._mount.handle(source_number).file
         target = await self._about_to_change(header, number)
@@ -64,7 +64,7 @@ class ExtraRequests:
         copied = await self._filesystem.after_writes(request, source.inode)
         return kernel.WRITE_OUT.pack(copied.length)
 
-    async def _setxattr(self, header: Header, body: bytes) -> bytes:
+    async def _setxattr(self, header: RequestHeader, body: bytes) -> bytes:
         size, flags = kernel.SETXATTR_IN.unpack_from(body)
         inode, rest = self._mount.nodes.inode(header.node), body[kernel.SETXATTR_IN.size :]
         if self._mount.channel.extends_setxattr:
@@ -89,7 +89,7 @@ class ExtraRequests:
         await self._filesystem.after_writes(request, request.inode)
         return b""
 
-    async def _tmpfile(self, header: Header, body: bytes) -> bytes:
+    async def _tmpfile(self, header: RequestHeader, body: bytes) -> bytes:
         mount, (flags, mode) = self._mount, kernel.CREATE_IN.unpack_from(body)
         (umask,) = kernel.UMASK_IN.unpack_from(body)
         request = creation(mount.nodes.inode(header.node), b"", mode, umask, header.uid, header.gid)

@@ -21,9 +21,9 @@ from dataclasses import dataclass, field
 from nvstore.fs.file import Handle
 from nvstore.fs.filesystem import FileSystem
 from nvstore.protocol.files import Attr
-from nvstore_client.fuse.channel import Channel
+from nvstore_client.fuse.channel import KernelChannel
 from nvstore_client.fuse.mappings import Mappings
-from nvstore_client.fuse.nodes import Nodes
+from nvstore_client.fuse.nodes import KernelNodes
 
 _REMEMBERED = 1 << 16
 _CHANGES = 0
@@ -40,7 +40,7 @@ class _Readers:
 
 class KeptPages:
     def __init__(
-        self, filesystem: FileSystem, channel: Channel, nodes: Nodes, mappings: Mappings
+        self, filesystem: FileSystem, channel: KernelChannel, nodes: KernelNodes, mappings: Mappings
     ) -> None:
         self._filesystem = filesystem
         self._channel = channel

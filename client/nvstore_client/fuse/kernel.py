@@ -78,7 +78,7 @@ SET_ATIME_NOW = 1 << 7
 SET_MTIME_NOW = 1 << 8
 
 
-class Header(NamedTuple):
+class RequestHeader(NamedTuple):
     size: int
     opcode: int
     unique: int

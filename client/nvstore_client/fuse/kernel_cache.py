@@ -33,9 +33,9 @@ from nvstore.base.errors import AccessDenied, Stale
 from nvstore.fs.filesystem import FileSystem
 from nvstore.protocol.files import Attr
 from nvstore.protocol.limits import CACHE_RIGHT_S, STAGING_PREFIX
-from nvstore_client.fuse.channel import Channel
+from nvstore_client.fuse.channel import KernelChannel
 from nvstore_client.fuse.kept_pages import KeptPages
-from nvstore_client.fuse.nodes import Nodes
+from nvstore_client.fuse.nodes import KernelNodes
 
 MARGIN_S = 0.5
 """The kernel starts a timeout when the caller gets to run again, which is within this."""
@@ -59,7 +59,7 @@ class _Directory:
 
 class KernelCache:
     def __init__(
-        self, filesystem: FileSystem, channel: Channel, nodes: Nodes, pages: KeptPages
+        self, filesystem: FileSystem, channel: KernelChannel, nodes: KernelNodes, pages: KeptPages
     ) -> None:
         self._pages = pages
         self._filesystem = filesystem

@@ -10,7 +10,7 @@ from nvstore.base.errors import Error
 from nvstore.fs.file import Handle
 from nvstore.protocol.locks import END_OF_FILE, Lock, LockMode
 from nvstore_client.fuse import kernel
-from nvstore_client.fuse.kernel import Header, Opcode
+from nvstore_client.fuse.kernel import Opcode, RequestHeader
 from nvstore_client.fuse.state import Mount
 
 _MODES = {
@@ -71,14 +71,14 @@ class LockRequests:
         for done in list(self._releases):
             await done.wait()
 
-    async def _test(self, header: Header, body: bytes) -> bytes:
+    async def _test(self, header: RequestHeader, body: bytes) -> bytes:
         handle, lock = self._parse(body)
         found = await self._locks.test(handle.file.inode, lock)
         if found is None:
             return kernel.LOCK_OUT.pack(0, 0, fcntl.F_UNLCK, 0)
         return kernel.LOCK_OUT.pack(found.first, found.last, _TYPES[found.mode], found.pid)
 
-    async def _set(self, header: Header, body: bytes) -> bytes:
+    async def _set(self, header: RequestHeader, body: bytes) -> bytes:
         handle, lock = self._parse(body)
         waits = header.opcode == Opcode.SETLKW
         interrupted = self._mount.channel.interrupts.on_signal(header.unique) if waits else None

@@ -13,7 +13,7 @@ from nvstore.base.errors import Error, NameTooLong, NotFound, Stale
 from nvstore.protocol.files import Attr
 from nvstore.protocol.limits import CONTROL_NAME, MAX_NAME_BYTES, ROOT_INODE
 from nvstore_client.fuse import acls, kernel, processes
-from nvstore_client.fuse.kernel import Header, Opcode
+from nvstore_client.fuse.kernel import Opcode, RequestHeader
 from nvstore_client.fuse.nodes import CONTROL_BIT, ROOT_NODE
 from nvstore_client.fuse.state import Mount
 
@@ -52,7 +52,7 @@ class Lookups:
         self._give_entry(header, name, attr)
         return True
 
-    async def _lookup(self, header: Header, body: bytes) -> bytes | None:
+    async def _lookup(self, header: RequestHeader, body: bytes) -> bytes | None:
         name = body[:-1]
         if name in _DOTS:
             return await self._find_handle(header.node, name)
@@ -71,13 +71,13 @@ class Lookups:
             self._give_entry(header, name, attr)
         return None
 
-    def _has_moved(self, header: Header, name: bytes, attr: Attr | None) -> bool:
+    def _has_moved(self, header: RequestHeader, name: bytes, attr: Attr | None) -> bool:
         if attr and attr.is_directory:
             return not self._nodes.moves.is_in_place(attr.inode, header.node, name)
         self._nodes.moves.note_no_directory(header.node, name)
         return False
 
-    async def _give_moved(self, header: Header, name: bytes, attr: Attr) -> None:
+    async def _give_moved(self, header: RequestHeader, name: bytes, attr: Attr) -> None:
         with trio.move_on_after(_FALLING_ASLEEP_S):
             while (makes_a_name := processes.makes_a_name(header.pid)) is None:
                 await trio.sleep(0.001)
@@ -92,7 +92,7 @@ class Lookups:
             self._retiring.add(attr.inode)
             self._filesystem.nursery.start_soon(self._retire_stand_in, attr.inode)
 
-    def _give_entry(self, header: Header, name: bytes, attr: Attr | None) -> None:
+    def _give_entry(self, header: RequestHeader, name: bytes, attr: Attr | None) -> None:
         nodes, cache, parent = self._nodes, self._kernel_cache, header.node
 
         def pack() -> bytes:
@@ -144,7 +144,7 @@ class Lookups:
         self._give_attr(header, attr)
         return True
 
-    async def _getattr(self, header: Header, body: bytes) -> bytes | None:
+    async def _getattr(self, header: RequestHeader, body: bytes) -> bytes | None:
         if header.node & CONTROL_BIT:
             return self._nodes.attr_out(await self._control_attr(header.node & ~CONTROL_BIT))
         inode = self._nodes.inode(header.node)
@@ -159,7 +159,7 @@ class Lookups:
         self._give_attr(header, attr)
         return None
 
-    def _give_attr(self, header: Header, attr: Attr) -> None:
+    def _give_attr(self, header: RequestHeader, attr: Attr) -> None:
         nodes = self._nodes
         if nodes.node(attr.inode) != header.node:
             self._channel.reply(header.unique, nodes.attr_out(attr))

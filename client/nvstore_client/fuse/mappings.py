@@ -24,8 +24,8 @@ from nvstore.fs.filesystem import FileSystem
 from nvstore.fs.merging import Patch
 from nvstore.fs.reader import Reader
 from nvstore.protocol.files import Attr
-from nvstore_client.fuse.channel import Channel
-from nvstore_client.fuse.nodes import Nodes
+from nvstore_client.fuse.channel import KernelChannel
+from nvstore_client.fuse.nodes import KernelNodes
 from nvstore_client.fuse.originals import CHUNK_BYTES, PAGE_BYTES, Originals
 
 log = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ class _Cached:
 
 
 class Mappings:
-    def __init__(self, filesystem: FileSystem, channel: Channel, nodes: Nodes) -> None:
+    def __init__(self, filesystem: FileSystem, channel: KernelChannel, nodes: KernelNodes) -> None:
         self._filesystem = filesystem
         self._channel = channel
         self._nodes = nodes

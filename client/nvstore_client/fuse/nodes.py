@@ -22,7 +22,7 @@ _NO_ATTR = bytes(kernel.ATTR.size)
 _SECOND_NS = 10**9
 
 
-class Nodes:
+class KernelNodes:
     """A node is the volume's inode number, so that file handles hold on every mount of it. The
     mounted directory is node 1, though, and see `moves`.
 

@@ -35,7 +35,7 @@ _ALL_PAGES = (1 << CHUNK_BYTES // PAGE_BYTES) - 1
 
 
 @dataclass(slots=True, eq=False)
-class Chunk:
+class OriginalChunk:
     inode: int
     offset: int
     in_memory: dict[int, bytes] = field(default_factory=dict)
@@ -50,9 +50,9 @@ class Chunk:
 class Originals:
     def __init__(self) -> None:
         """Call before mounting: afterwards the directory could be in this very mount."""
-        self._files: dict[int, dict[int, Chunk]] = {}
-        self._in_memory: dict[Chunk, None] = {}
-        self._on_disk: dict[Chunk, None] = {}
+        self._files: dict[int, dict[int, OriginalChunk]] = {}
+        self._in_memory: dict[OriginalChunk, None] = {}
+        self._on_disk: dict[OriginalChunk, None] = {}
         """Both are in order of last use."""
         self._memory_pages = 0
         self._free_slots: list[int] = []
@@ -111,7 +111,7 @@ class Originals:
             self._drop(chunk, _ALL_PAGES)
 
     @contextlib.contextmanager
-    def overflow(self) -> Iterator[list[Chunk]]:
+    def overflow(self) -> Iterator[list[OriginalChunk]]:
         """Yield the chunks that were used longest ago. The body has the kernel drop them."""
         chunks = list(itertools.islice(self._in_memory, _DROPPED_AT_ONCE))
         chunks += itertools.islice(self._on_disk, _DROPPED_AT_ONCE)
@@ -124,7 +124,7 @@ class Originals:
     def _put_pages(self, inode: int, offset: int, pages: memoryview, served: bool) -> None:
         start, first = offset - offset % CHUNK_BYTES, offset % CHUNK_BYTES // PAGE_BYTES
         chunks = self._files.setdefault(inode, {})
-        chunk = chunks.get(start) or chunks.setdefault(start, Chunk(inode, start))
+        chunk = chunks.get(start) or chunks.setdefault(start, OriginalChunk(inode, start))
         count = len(pages) // PAGE_BYTES
         bits = (1 << count) - 1 << first
         if served:
@@ -141,7 +141,7 @@ class Originals:
         self._memory_pages += count
         _renew(self._in_memory, chunk)
 
-    def _write(self, chunk: Chunk, first: int, pages: memoryview) -> bool:
+    def _write(self, chunk: OriginalChunk, first: int, pages: memoryview) -> bool:
         if chunk.slot is None:
             if len(self._on_disk) >= self._most_slots:
                 return False
@@ -153,14 +153,14 @@ class Originals:
         except OSError:  # Others have filled the disk.
             return False
 
-    def _drop_from_memory(self, chunk: Chunk, bits: int) -> None:
+    def _drop_from_memory(self, chunk: OriginalChunk, bits: int) -> None:
         for number in [number for number in chunk.in_memory if bits >> number & 1]:
             del chunk.in_memory[number]
             self._memory_pages -= 1
         if not chunk.in_memory:
             self._in_memory.pop(chunk, None)
 
-    def _drop(self, chunk: Chunk, bits: int) -> None:
+    def _drop(self, chunk: OriginalChunk, bits: int) -> None:
         self._drop_from_memory(chunk, bits)
         chunk.on_disk &= ~bits
         if chunk.slot is not None and not chunk.on_disk:
@@ -177,7 +177,7 @@ class Originals:
                 del self._files[chunk.inode]
 
 
-def _renew(order: dict[Chunk, None], chunk: Chunk) -> None:
+def _renew(order: dict[OriginalChunk, None], chunk: OriginalChunk) -> None:
     order.pop(chunk, None)
     order[chunk] = None
 

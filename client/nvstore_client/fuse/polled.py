@@ -27,7 +27,7 @@ _PAUSE = 32
 """After fewer, this many small requests go through the channel."""
 
 
-class PolledRequests(_requests.Requests):
+class PolledFuseRequests(_requests.Requests):
     @classmethod
     def of(
         cls,
@@ -35,7 +35,7 @@ class PolledRequests(_requests.Requests):
         view_of: Callable[[int], FileView | None],
         deliver: Deliver,
         disk: AttachedDisk | None = None,
-    ) -> "PolledRequests":
+    ) -> "PolledFuseRequests":
         reads, write = mount.filesystem.small_reads, disk.try_write if disk else None
         start, memo = reads.starter(view_of), reads.poller.memo
         self = cls(mount.channel.buffer, start, write, mount.handles, memo)

@@ -10,7 +10,7 @@ from nvstore.fs.kept_files import KeptFiles
 from nvstore.fs.small_reads import FileView, Start
 from nvstore_client.fuse.errnos import errno_for
 from nvstore_client.fuse.kernel import HAS_LOCK_OWNER, READ_FLAGS_IN, Opcode
-from nvstore_client.fuse.polled import PolledRequests
+from nvstore_client.fuse.polled import PolledFuseRequests
 from nvstore_client.fuse.state import Mount
 
 _OPEN_FLAGS_IN = struct.Struct("=32xI")
@@ -25,7 +25,7 @@ class QuickReads:
         self._small_reads = mount.filesystem.small_reads
         self._start = self._small_reads.start
         self._kept = KeptFiles(mount.filesystem)
-        self._polled = PolledRequests.of(mount, self._view, self._deliver)
+        self._polled = PolledFuseRequests.of(mount, self._view, self._deliver)
         mount.channel.takers[Opcode.READ] = self._read
 
     def _view(self, key: int) -> FileView | None:

@@ -24,7 +24,7 @@ from nvstore.protocol.leases import EndDeadMount
 from nvstore.protocol.request import Failure
 from nvstore_client import monitoring, process
 from nvstore_client.fuse import session
-from nvstore_client.fuse.channel import Channel
+from nvstore_client.fuse.channel import KernelChannel
 from nvstore_client.fuse.control import Controls
 from nvstore_client.fuse.directories import Directories
 from nvstore_client.fuse.disk import DiskRequests
@@ -33,7 +33,7 @@ from nvstore_client.fuse.kernel import Capability
 from nvstore_client.fuse.library import pyfuse3
 from nvstore_client.fuse.locks import LockRequests
 from nvstore_client.fuse.lookups import Lookups
-from nvstore_client.fuse.nodes import Nodes
+from nvstore_client.fuse.nodes import KernelNodes
 from nvstore_client.fuse.operations import Operations
 from nvstore_client.fuse.options import MountOptions, fuse_text
 from nvstore_client.fuse.quick_changes import QuickChanges
@@ -125,8 +125,8 @@ async def _assemble(
     wanted |= Capability.POSIX_ACL | Capability.DONT_MASK | Capability.SETXATTR_EXT
     if not (options.local_locks or block):
         wanted |= Capability.POSIX_LOCKS | Capability.FLOCK_LOCKS
-    channel = Channel(filesystem.nursery, wanted)
-    mount = Mount(filesystem, channel, Nodes(root.inode, _generation(filesystem)))
+    channel = KernelChannel(filesystem.nursery, wanted)
+    mount = Mount(filesystem, channel, KernelNodes(root.inode, _generation(filesystem)))
     controls = Controls(mount)
     ExtraRequests(mount, controls)
     Lookups(mount)

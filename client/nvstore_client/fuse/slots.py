@@ -20,7 +20,7 @@ LINKS = Path("/dev/nvstore")
 
 
 @dataclass(frozen=True, slots=True)
-class Record:
+class SlotRecord:
     cluster: str
     pid: int
     device: str
@@ -46,13 +46,13 @@ class Slot:
     def file(self) -> Path:
         return self.mount_point / os.fsdecode(DISK_NAME)
 
-    def record(self) -> Record | None:
+    def record(self) -> SlotRecord | None:
         try:
-            return Record(**json.loads((self.directory / "record").read_bytes()))
+            return SlotRecord(**json.loads((self.directory / "record").read_bytes()))
         except (OSError, ValueError, TypeError):
             return None
 
-    def save(self, record: Record) -> None:
+    def save(self, record: SlotRecord) -> None:
         (self.directory / "record").write_text(json.dumps(asdict(record)))
 
     def forget(self) -> None:

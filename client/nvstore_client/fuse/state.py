@@ -10,18 +10,18 @@ from nvstore.base.errors import Unsupported
 from nvstore.fs.file import Handle
 from nvstore.fs.filesystem import FileSystem
 from nvstore.protocol.files import SetAttr
-from nvstore_client.fuse.channel import Channel
+from nvstore_client.fuse.channel import KernelChannel
 from nvstore_client.fuse.kept_pages import KeptPages
 from nvstore_client.fuse.kernel_cache import KernelCache
 from nvstore_client.fuse.mappings import Mappings
-from nvstore_client.fuse.nodes import Nodes
+from nvstore_client.fuse.nodes import KernelNodes
 
 
 @dataclass(slots=True)
 class Mount:
     filesystem: FileSystem
-    channel: Channel
-    nodes: Nodes
+    channel: KernelChannel
+    nodes: KernelNodes
     handles: dict[int, Handle] = field(default_factory=dict)
     numbers: "itertools.count[int]" = field(default_factory=lambda: itertools.count(1))
     mappings: Mappings = field(init=False)

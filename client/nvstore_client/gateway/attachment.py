@@ -13,7 +13,7 @@ from nvstore_client.gateway.supervising import Supervised
 _RETRY_S = 2
 
 
-class Attachment(Supervised):
+class GatewayAttachment(Supervised):
     def __init__(self, volume: str) -> None:
         self._slot = slots.Slot(slots.SLOTS.resolve() / f"{volume}.foreground")
         super().__init__(volume, self._slot.directory, self._slot.mount_point)

@@ -29,7 +29,9 @@ def require_host() -> None:
         raise AccessDenied("this changes the system's files; run it as root, or pass --output DIR")
 
 
-def install(top: Path, now: bool, only: Sequence[units.Daemon] | None = None) -> list[units.File]:
+def install(
+    top: Path, now: bool, only: Sequence[units.DaemonUnit] | None = None
+) -> list[units.InstalledFile]:
     """With `only`, no other daemon is checked or started: an operator may have stopped it."""
     files = units.wanted(top)
     daemons = units.configured(top) if only is None else only
@@ -44,7 +46,7 @@ def install(top: Path, now: bool, only: Sequence[units.Daemon] | None = None) ->
         _require_reachable(daemons)
     unfinished = units.under(top, _UNFINISHED)
     new += unfinished.read_text().split() if unfinished.exists() else []
-    _write(top, units.File(_UNFINISHED, " ".join(new)))
+    _write(top, units.InstalledFile(_UNFINISHED, " ".join(new)))
     for file in files:
         _write(top, file)
     if new:
@@ -61,12 +63,12 @@ def install(top: Path, now: bool, only: Sequence[units.Daemon] | None = None) ->
     return files
 
 
-def stop(daemon: units.Daemon) -> None:
+def stop(daemon: units.DaemonUnit) -> None:
     if (units.UNIT_DIRECTORY / units.TARGET).exists():
         _run("systemctl", "stop", daemon.unit)
 
 
-def remove(daemon: units.Daemon) -> None:
+def remove(daemon: units.DaemonUnit) -> None:
     """Stop a storage daemon for good. Its config goes last, so that this can be done again."""
     stop(daemon)
     if daemon.name != daemon.role:
@@ -89,7 +91,7 @@ def uninstall(top: Path) -> list[Path]:
         *(units.USER_FILE, units.UDEV_RULES, units.MOUNT_HELPER, units.UNMOUNT_HELPER),
     ]
     found = [*links, *filter(os.path.lexists, (units.under(top, path) for path in installed))]
-    for daemon in map(units.Daemon, ("meta", "storage", "storage@?*")):
+    for daemon in map(units.DaemonUnit, ("meta", "storage", "storage@?*")):
         found += directory.glob(str(daemon.drop_in.relative_to(units.UNIT_DIRECTORY)))
     for path in found:
         path.unlink()
@@ -101,7 +103,7 @@ def uninstall(top: Path) -> list[Path]:
     return found
 
 
-def _require_reachable(configured: Sequence[units.Daemon]) -> None:
+def _require_reachable(configured: Sequence[units.DaemonUnit]) -> None:
     """Find now what would otherwise be a service that fails for ever with `Permission denied`."""
     if not configured:
         return
@@ -143,7 +145,7 @@ def _start(name: str) -> None:
         raise Error(f"{name} did not start, and will keep trying; see `journalctl -u {name}`")
 
 
-def _write(top: Path, file: units.File) -> None:
+def _write(top: Path, file: units.InstalledFile) -> None:
     path = units.under(top, file.path)
     if not path.parent.exists():
         path.parent.mkdir(parents=True)

@@ -35,14 +35,14 @@ _NOTICE = "# Written by `nvstore systemd install`, which replaces it.\n"
 
 
 @dataclass(frozen=True, slots=True)
-class File:
+class InstalledFile:
     path: Path
     text: str
     mode: int = 0o644
 
 
 @dataclass(frozen=True, slots=True)
-class Daemon:
+class DaemonUnit:
     name: str
     """`meta`, `storage` or `storage@NAME`."""
 
@@ -63,13 +63,13 @@ class Daemon:
         return UNIT_DIRECTORY / f"{self.unit}.d" / "paths.conf"
 
 
-def daemons_in(directory: Path) -> list[Daemon]:
+def daemons_in(directory: Path) -> list[DaemonUnit]:
     """Return the two that any host may have, and the further ones whose configs are there."""
     further = sorted(path.stem for path in directory.glob("storage@*.toml"))
-    return list(map(Daemon, ["meta", "storage", *further]))
+    return list(map(DaemonUnit, ["meta", "storage", *further]))
 
 
-def daemons(root: Path) -> list[Daemon]:
+def daemons(root: Path) -> list[DaemonUnit]:
     found = daemons_in(under(root, DEFAULT_PATH).parent)
     for daemon in found[2:]:
         if not is_label(daemon.name.partition("@")[2]):
@@ -80,7 +80,7 @@ def daemons(root: Path) -> list[Daemon]:
     return found
 
 
-def configured(root: Path) -> list[Daemon]:
+def configured(root: Path) -> list[DaemonUnit]:
     return [daemon for daemon in daemons(root) if os.path.exists(under(root, daemon.config))]
 
 
@@ -95,19 +95,22 @@ def under(root: Path, path: Path) -> Path:
     return inside
 
 
-def wanted(root: Path) -> list[File]:
+def wanted(root: Path) -> list[InstalledFile]:
     """Return what should be installed, given the configs under `root`."""
     return [
-        *(File(UNIT_DIRECTORY / name, _NOTICE + _with_programs(_shipped(name))) for name in UNITS),
-        *(File(one.drop_in, _drop_in(writable_paths(root, one))) for one in daemons(root)),
-        File(USER_FILE, _NOTICE + _shipped("nvstore.sysusers")),
-        File(UDEV_RULES, _NOTICE + _shipped("nvstore.rules")),
-        File(MOUNT_HELPER, _helper("mount"), 0o755),
-        File(UNMOUNT_HELPER, _helper("umount"), 0o755),
+        *(
+            InstalledFile(UNIT_DIRECTORY / name, _NOTICE + _with_programs(_shipped(name)))
+            for name in UNITS
+        ),
+        *(InstalledFile(one.drop_in, _drop_in(writable_paths(root, one))) for one in daemons(root)),
+        InstalledFile(USER_FILE, _NOTICE + _shipped("nvstore.sysusers")),
+        InstalledFile(UDEV_RULES, _NOTICE + _shipped("nvstore.rules")),
+        InstalledFile(MOUNT_HELPER, _helper("mount"), 0o755),
+        InstalledFile(UNMOUNT_HELPER, _helper("umount"), 0o755),
     ]
 
 
-def writable_paths(root: Path, daemon: Daemon) -> list[Path]:
+def writable_paths(root: Path, daemon: DaemonUnit) -> list[Path]:
     """Return the files and directories that a daemon's config has it write."""
     if not under(root, daemon.config).exists():
         return []

@@ -19,27 +19,27 @@ from nvstore_client.install import services
 from nvstore_client.install.new_files import locked_directory
 from nvstore_client.joining import configs, drives
 from nvstore_client.joining.configs import Config
-from nvstore_client.joining.drives import Action, Chooser, Drive
+from nvstore_client.joining.drives import Action, Chooser, DrivePlan
 from nvstore_client.joining.kernel import is_same_drive
-from nvstore_client.joining.node import Node
-from nvstore_client.joining.server import Server, in_service
+from nvstore_client.joining.node import LocalNode
+from nvstore_client.joining.server import ServerView, in_service
 
 
 @dataclass(frozen=True, slots=True)
 class Added:
-    drives: list[Drive]
+    drives: list[DrivePlan]
     to_start: list[Config]
     """Of daemons that do not run, and have no unit."""
 
 
 class Changes:
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: LocalNode) -> None:
         self._node, self._server = node, node.server()
         self._devices = self._server.devices()
         self.name = self._server.node
         self._listed = self._identify_listed()
 
-    def choose(self, paths: Sequence[Path], force: bool, encrypt: bool | None) -> list[Drive]:
+    def choose(self, paths: Sequence[Path], force: bool, encrypt: bool | None) -> list[DrivePlan]:
         """Unless told otherwise, a node that has an encrypted device gets no plain one."""
         own = {device.id: device.encrypted for device in in_service(self._devices)}
         inherited = any(own.values()) or any(one.encrypted for one in self._listed)
@@ -78,7 +78,7 @@ class Changes:
             raise InvalidArgument(f"devices {both} were both at {printable(given)}; give the id")
         return max(found, key=lambda device: device.is_up)
 
-    def choose_for(self, old: Device, path: Path, force: bool, encrypt: bool | None) -> Drive:
+    def choose_for(self, old: Device, path: Path, force: bool, encrypt: bool | None) -> DrivePlan:
         (drive,) = self.choose([path], force, old.encrypted if encrypt is None else encrypt)
         if drive.device == old.id:
             raise InvalidArgument(
@@ -86,7 +86,9 @@ class Changes:
             )
         return drive
 
-    def add(self, chosen: Sequence[Drive], daemons: int | None, old: Device | None = None) -> Added:
+    def add(
+        self, chosen: Sequence[DrivePlan], daemons: int | None, old: Device | None = None
+    ) -> Added:
         """Return once they are up, if their daemons run. They go to the daemon of `old`."""
         node = self._node
         with locked_directory(node.directory):
@@ -156,14 +158,14 @@ class Changes:
         node.save(config, [path])
         return config
 
-    def _is_listing_of(self, old: Device, listed: Drive) -> bool:
+    def _is_listing_of(self, old: Device, listed: DrivePlan) -> bool:
         """The kernel may have given the old drive's name to one that works."""
         if listed.device:
             return listed.device == old.id
         served = (one.path for one in in_service(self._devices) if one.is_up)
         return printable(listed.path) == old.path and old.path not in served
 
-    def _identify_listed(self) -> list[Drive]:
+    def _identify_listed(self) -> list[DrivePlan]:
         paths = [path for config in self._node.configs() for path in config.devices]
         return drives.as_listed(paths, self._server.cluster.cluster_id)
 
@@ -178,7 +180,7 @@ def require_removed(path: Path, credential: ClusterFile) -> None:
     (found,) = drives.survey([path], credential.cluster_id)
     if found.problem:
         raise DeviceInUse(found.problem)
-    devices = Server(credential, credential.node).devices()
+    devices = ServerView(credential, credential.node).devices()
     removed = {device.id for device in devices if device.mode == DeviceMode.REMOVED}
     if found.device not in removed:
         raise DeviceInUse(

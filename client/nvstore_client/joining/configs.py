@@ -53,8 +53,8 @@ class Config:
         )
 
     @property
-    def daemon(self) -> units.Daemon:
-        return units.Daemon(self.path.stem)
+    def daemon(self) -> units.DaemonUnit:
+        return units.DaemonUnit(self.path.stem)
 
     def save(self) -> None:
         devices = list(map(str, self.devices))

@@ -31,7 +31,7 @@ class Action(enum.StrEnum):
 
 
 @dataclass(frozen=True, slots=True)
-class Finding:
+class SurveyedDrive:
     """As `nvstored survey` reports it."""
 
     size_bytes: int
@@ -45,7 +45,7 @@ class Finding:
 
 
 @dataclass(frozen=True, slots=True)
-class Drive:
+class DrivePlan:
     path: Path
     action: Action
     size_bytes: int = 0
@@ -64,14 +64,14 @@ class Drive:
 @dataclass(frozen=True, slots=True)
 class Chooser:
     cluster_id: bytes
-    listed: Sequence[Drive]
+    listed: Sequence[DrivePlan]
     is_own: Callable[[DeviceId], bool]
     takes_unused: bool
     """Whether an empty format counts as blank, as that of a run that was killed must."""
     encrypt: bool
     kernel: Kernel = field(default_factory=Kernel)
 
-    def named(self, paths: Sequence[Path], force: bool) -> list[Drive]:
+    def named(self, paths: Sequence[Path], force: bool) -> list[DrivePlan]:
         """Raise if any of them cannot be taken."""
         unique: list[Path] = []
         for path in map(Path.absolute, paths):
@@ -83,13 +83,15 @@ class Chooser:
                 raise DeviceInUse(drive.reason)
         return drives
 
-    def all_blank(self) -> list[Drive]:
+    def all_blank(self) -> list[DrivePlan]:
         """Return every drive of the host. A drive that the kernel objects to is not opened."""
         found = self.kernel.whole_drives()
         drives = self._judge([path for path in found if not found[path]], force=None)
-        return drives + [Drive(path, Action.SKIP, reason=why) for path, why in found.items() if why]
+        return drives + [
+            DrivePlan(path, Action.SKIP, reason=why) for path, why in found.items() if why
+        ]
 
-    def _judge(self, paths: Sequence[Path], force: bool | None) -> list[Drive]:
+    def _judge(self, paths: Sequence[Path], force: bool | None) -> list[DrivePlan]:
         """Without `force`, true or false, the drives were not named."""
         drives = {p: one for p in paths for one in self.listed if is_same_drive(p, one.path)}
         if new := [path for path in paths if path not in drives]:
@@ -97,9 +99,9 @@ class Chooser:
                 drives[path] = self._decide(path, found, force)
         return [drives[path] for path in paths]
 
-    def _decide(self, path: Path, found: Finding, force: bool | None) -> Drive:
+    def _decide(self, path: Path, found: SurveyedDrive, force: bool | None) -> DrivePlan:
         described = (found.size_bytes, found.model, found.serial)
-        drive = Drive(self.kernel.stable_path(path), Action.FORMAT, *described)
+        drive = DrivePlan(self.kernel.stable_path(path), Action.FORMAT, *described)
         drive = replace(drive, device=found.device, encrypted=self.encrypt)
         if found.problem:
             return replace(drive, path=path, action=Action.SKIP, reason=found.problem)
@@ -123,21 +125,21 @@ class Chooser:
         return replace(drive, action=Action.SKIP, reason=reason)
 
 
-def survey(paths: Sequence[Path], cluster_id: bytes, *options: str) -> list[Finding]:
+def survey(paths: Sequence[Path], cluster_id: bytes, *options: str) -> list[SurveyedDrive]:
     report = nvstored.run("survey", "--cluster-id", cluster_id.hex(), *options, *paths)
-    return [Finding(**found) for found in json.loads(report)]
+    return [SurveyedDrive(**found) for found in json.loads(report)]
 
 
-def as_listed(paths: Sequence[Path], cluster_id: bytes) -> list[Drive]:
+def as_listed(paths: Sequence[Path], cluster_id: bytes) -> list[DrivePlan]:
     """Ask the drives themselves. The server's paths are stale wherever a daemon is not running."""
     found = survey(paths, cluster_id, "--identify") if paths else []
     return [
-        Drive(path, Action.NONE, device=one.device, encrypted=one.encrypted)
+        DrivePlan(path, Action.NONE, device=one.device, encrypted=one.encrypted)
         for path, one in zip(paths, found, strict=True)
     ]
 
 
-def require_encrypted(chosen: Sequence[Drive]) -> None:
+def require_encrypted(chosen: Sequence[DrivePlan]) -> None:
     for drive in chosen:
         if drive.action in (Action.KEEP, Action.NONE) and drive.device and not drive.encrypted:
             raise InvalidArgument(
@@ -161,7 +163,7 @@ def await_release(path: Path) -> None:
         time.sleep(0.1)
 
 
-def prepare(drive: Drive, cluster_path: Path) -> Drive:
+def prepare(drive: DrivePlan, cluster_path: Path) -> DrivePlan:
     """Format it if that was chosen. One that was blank is looked at again, as time has passed."""
     if not drive.is_formatted_now:
         return drive

@@ -27,10 +27,10 @@ from nvstore_client.install import services
 from nvstore_client.install.new_files import locked_directory
 from nvstore_client.joining import configs, drives, editing
 from nvstore_client.joining.configs import Config
-from nvstore_client.joining.drives import Action, Chooser, Drive
+from nvstore_client.joining.drives import Action, Chooser, DrivePlan
 from nvstore_client.joining.kernel import is_same_drive
-from nvstore_client.joining.node import CREDENTIAL, SYSTEM_DIRECTORY, Node
-from nvstore_client.joining.server import Server, in_service
+from nvstore_client.joining.node import CREDENTIAL, SYSTEM_DIRECTORY, LocalNode
+from nvstore_client.joining.server import ServerView, in_service
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,12 +47,12 @@ class Options:
     output: Path | None = None
 
 
-class Join:
+class HostJoin:
     def __init__(self, invitation: Path, options: Options) -> None:
         """Check all that can be checked, and choose the drives. This changes nothing."""
         self._invitation, self._options = joining.Invitation.load(invitation), options
         directory = (options.output or SYSTEM_DIRECTORY).absolute()
-        self.node = Node(directory, has_units=options.output is None)
+        self.node = LocalNode(directory, has_units=options.output is None)
         self._credential = directory / CREDENTIAL
         if self.node.has_units:
             services.require_host()
@@ -86,7 +86,7 @@ class Join:
         with locked_directory(self.node.directory):
             rack = self._like.rack
             cluster = joining.join(self._invitation, self.name, self._credential, rack=rack)
-            server = Server(cluster, self.name)
+            server = ServerView(cluster, self.name)
             self._move(server)
             found = self.node.configs()
             taken = [drive for drive in self.drives if drive.action is not Action.SKIP]
@@ -135,12 +135,14 @@ class Join:
                 setattr(like, key, getattr(first, key))
         return like
 
-    def _choose(self, found: Sequence[Config]) -> list[Drive]:
+    def _choose(self, found: Sequence[Config]) -> list[DrivePlan]:
         options, own = self._options, None
         keys = [self._credential] * self._credential.exists() + [one.cluster for one in found]
         try:
             own = (
-                in_service(Server(ClusterFile.load(keys[0]), self.name).devices()) if keys else None
+                in_service(ServerView(ClusterFile.load(keys[0]), self.name).devices())
+                if keys
+                else None
             )
         except NotFound:
             pass
@@ -170,7 +172,7 @@ class Join:
             raise NotFound(f"this host has no blank drive{why}")
         return chosen
 
-    def _move(self, server: Server) -> None:
+    def _move(self, server: ServerView) -> None:
         """Restart, one at a time, the daemons that run on another key than the credential's."""
         if not self._invitation.node:
             return
@@ -187,7 +189,7 @@ class Join:
             if self.node.has_units:
                 server.await_up((), [one.id for one in own if one.is_up], self.node.remedy())
 
-    def _list(self, new: Sequence[Drive], found: list[Config]) -> None:
+    def _list(self, new: Sequence[DrivePlan], found: list[Config]) -> None:
         running = len(found)
         most = self._options.daemons or configs.usual_daemons()
         for drive in new:
@@ -200,7 +202,7 @@ class Join:
                 self.node.save(config, added)
 
 
-def _require_own(server: Server, kept: Sequence[Drive]) -> None:
+def _require_own(server: ServerView, kept: Sequence[DrivePlan]) -> None:
     own = {device.id for device in in_service(server.devices())} if kept else set()
     for drive in kept:
         if drive.device not in own:

@@ -11,7 +11,7 @@ from nvstore.base.text import printable
 from nvstore_client.install import services, units
 from nvstore_client.joining import configs
 from nvstore_client.joining.configs import Config
-from nvstore_client.joining.server import Server
+from nvstore_client.joining.server import ServerView
 
 SYSTEM_DIRECTORY = DEFAULT_PATH.parent
 CREDENTIAL = Path("credential/node.toml")
@@ -33,15 +33,15 @@ def own_cluster_file() -> Path | None:
 
 
 @dataclass(frozen=True, slots=True)
-class Node:
+class LocalNode:
     place: Path
     """The directory of its configs, or the config of its one daemon."""
     has_units: bool
 
     @classmethod
-    def find(cls, place: Path | None) -> "Node":
+    def find(cls, place: Path | None) -> "LocalNode":
         place = (place or usual_directory()).absolute()
-        unit = units.UNIT_DIRECTORY / units.Daemon("storage").unit
+        unit = units.UNIT_DIRECTORY / units.DaemonUnit("storage").unit
         is_system = (place.parent if place.is_file() else place) == SYSTEM_DIRECTORY
         node = cls(place, is_system and units.is_booted() and unit.exists())
         if not node.configs():
@@ -58,9 +58,9 @@ class Node:
     def configs(self) -> list[Config]:
         return [Config.load(self.place)] if self.place.is_file() else configs.load_all(self.place)
 
-    def server(self) -> Server:
+    def server(self) -> ServerView:
         config = self.configs()[0]
-        return Server(ClusterFile.load(config.cluster), config.node)
+        return ServerView(ClusterFile.load(config.cluster), config.node)
 
     def can_take_running(self, drive: Path) -> bool:
         """A unit's sandbox shows it only the files that were listed when it started."""

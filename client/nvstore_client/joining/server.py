@@ -31,7 +31,7 @@ _STUCK_S = 20.0
 
 
 @dataclass(frozen=True, slots=True)
-class Server:
+class ServerView:
     cluster: ClusterFile
     node: str
 

@@ -17,7 +17,7 @@ _ALONE_BYTES = EXTENT_BYTES // 2
 
 
 @dataclass(slots=True, eq=False)
-class Load:
+class PackedExtent:
     """The pieces that become one extent, each with its offset there."""
 
     parts: list[tuple[MirroredSlice, int]] = field(default_factory=list)
@@ -41,11 +41,11 @@ class Load:
         return at if fits and piece.length < _ALONE_BYTES and not self.is_large else None
 
 
-def pack(pieces: Sequence[MirroredSlice], keys: Reservation, layout: Layout) -> list[Load]:
-    loads: list[Load] = []
+def pack(pieces: Sequence[MirroredSlice], keys: Reservation, layout: Layout) -> list[PackedExtent]:
+    loads: list[PackedExtent] = []
     for piece in pieces:
         if not loads or (at := loads[-1].place_for(piece)) is None:
-            loads.append(Load())
+            loads.append(PackedExtent())
             at = 0
         loads[-1].parts.append((piece, at))
         loads[-1].size_bytes = at + piece.length
@@ -56,9 +56,9 @@ def pack(pieces: Sequence[MirroredSlice], keys: Reservation, layout: Layout) -> 
     return loads
 
 
-def _rows(loads: list[Load]) -> Iterator[list[Load]]:
+def _rows(loads: list[PackedExtent]) -> Iterator[list[PackedExtent]]:
     """Yield the large ones that follow each other in a file, as runs have them."""
-    rows: list[list[Load]] = []
+    rows: list[list[PackedExtent]] = []
     end = (0, 0)
     for load in (load for load in loads if load.is_large):
         piece = load.parts[0][0]
@@ -69,7 +69,7 @@ def _rows(loads: list[Load]) -> Iterator[list[Load]]:
     return (row for row in rows if len(row) > 1)
 
 
-def as_stored(page: Page, loads: Sequence[Load]) -> tuple[Page, tuple[FileRun, ...]]:
+def as_stored(page: Page, loads: Sequence[PackedExtent]) -> tuple[Page, tuple[FileRun, ...]]:
     """Return the page with the mirror's extents in place of the source's."""
     pieces, extents, runs = list[MirroredSlice](), list[Extent](), list[FileRun]()
     stored = [(load, load.extent) for load in loads if load.extent]
@@ -88,5 +88,5 @@ def as_stored(page: Page, loads: Sequence[Load]) -> tuple[Page, tuple[FileRun, .
     return replace(page, pieces=tuple(pieces), extents=tuple(extents)), tuple(runs)
 
 
-def _plan_holding(load: Load, extent: Extent) -> RunPlan | None:
+def _plan_holding(load: PackedExtent, extent: Extent) -> RunPlan | None:
     return load.plan if load.plan and load.plan.holds(extent) else None

@@ -33,14 +33,14 @@ from nvstore.protocol.mirrors import (
     ClaimMirror,
     ListBases,
     MakeMirror,
-    Peer,
+    MirrorPeer,
     PublishPass,
     SettleBases,
     TakeBase,
 )
 from nvstore.protocol.volumes import CreateVolume, GetVolume, VolumeInfo
 from nvstore.rpc.client import Endpoint
-from nvstore_client.mirror.transfer import PageSize, Tally, Transfer
+from nvstore_client.mirror.transfer import PageSize, PageTransfer, PassTotals
 
 _TRIES = 3
 """In a row that apply no page."""
@@ -65,15 +65,17 @@ class Route:
     """The `WouldDiscard.common_ns` that the user has agreed to."""
 
 
-async def run(route: Route, settings: Settings, tally: Tally, size: PageSize | None = None) -> Base:
+async def run(
+    route: Route, settings: Settings, tally: PassTotals, size: PageSize | None = None
+) -> Base:
     """Return the snapshot that the mirror now shows."""
     async with open_filesystem(route.source, route.volume, settings) as source:
         info = await source.lease.call(GetVolume(route.volume))
         # This changes nothing, but refuses an unfit token before anything is made or discarded.
-        far = Peer(route.destination.cluster.cluster_id, 0, route.name)
+        far = MirrorPeer(route.destination.cluster.cluster_id, 0, route.name)
         await source.lease.call(SettleBases(far, "", ()))
         async with _open_or_create(route, info, settings) as mirror:
-            transfer = Transfer(source, mirror, size or PageSize(), tally)
+            transfer = PageTransfer(source, mirror, size or PageSize(), tally)
             return await _Run(route, source, mirror, transfer).until_fresh(tally)
 
 
@@ -111,17 +113,17 @@ async def _create(route: Route, like: VolumeInfo, settings: Settings) -> None:
 
 class _Run:
     def __init__(
-        self, route: Route, source: FileSystem, mirror: FileSystem, transfer: Transfer
+        self, route: Route, source: FileSystem, mirror: FileSystem, transfer: PageTransfer
     ) -> None:
         self._near, self._far = source.lease, mirror.lease
         self._transfer, self._agreed_ns = transfer, route.agreed_ns
         self._has_key = not route.destination.cluster.token
         cluster_ids = (route.source.cluster.cluster_id, route.destination.cluster.cluster_id)
-        self._source = Peer(cluster_ids[0], self._near.granted.volume, route.volume)
-        self._mirror = Peer(cluster_ids[1], self._far.granted.volume, route.name)
+        self._source = MirrorPeer(cluster_ids[0], self._near.granted.volume, route.volume)
+        self._mirror = MirrorPeer(cluster_ids[1], self._far.granted.volume, route.name)
         self._fresh: Base | None = None
 
-    async def until_fresh(self, tally: Tally) -> Base:
+    async def until_fresh(self, tally: PassTotals) -> Base:
         tries = 0
         while True:
             claim, pages = await self._claim(), tally.pages

@@ -25,7 +25,7 @@ from nvstore.protocol.limits import EXTENT_BYTES
 from nvstore.protocol.mirrors import END, MAX_PAGE_ITEMS, ApplyPage, Claim, GetPage, Page
 from nvstore.rpc.patience import persist
 from nvstore_client.mirror import packing
-from nvstore_client.mirror.packing import Load
+from nvstore_client.mirror.packing import PackedExtent
 
 _MOST_IN_FLIGHT_BYTES = 128 * MIB
 _SOON_S, _LATE_S = 2.0, 8.0
@@ -41,7 +41,7 @@ class PageSize:
 
 
 @dataclass(slots=True)
-class Tally:
+class PassTotals:
     sent_bytes: int = 0
     pages: int = 0
     """Those that the mirror has applied."""
@@ -51,7 +51,7 @@ class Tally:
 class _Moving:
     page: Page
     keys: Reservation
-    loads: list[Load]
+    loads: list[PackedExtent]
     stored: list[trio.Event] = field(default_factory=list)
 
 
@@ -77,9 +77,9 @@ class _Window:
         self._waiting.unpark_all()
 
 
-class Transfer:
+class PageTransfer:
     def __init__(
-        self, source: FileSystem, mirror: FileSystem, size: PageSize, tally: Tally
+        self, source: FileSystem, mirror: FileSystem, size: PageSize, tally: PassTotals
     ) -> None:
         self._source, self._mirror, self._size, self._tally = source, mirror, size, tally
         self._buffers = BufferPool(_MOST_IN_FLIGHT_BYTES)
@@ -125,7 +125,11 @@ class Transfer:
         sender.close()
 
     async def _move(
-        self, load: Load, extents: dict[ExtentId, Extent], keys: Reservation, stored: trio.Event
+        self,
+        load: PackedExtent,
+        extents: dict[ExtentId, Extent],
+        keys: Reservation,
+        stored: trio.Event,
     ) -> None:
         started, mirror = trio.current_time(), self._mirror
         async with self._buffers.borrowed(load.size_bytes) as buffer:
@@ -136,7 +140,9 @@ class Transfer:
         self._tally.sent_bytes += sum(piece.length for piece, _ in load.parts)
         stored.set()
 
-    async def _read(self, load: Load, extents: dict[ExtentId, Extent], into: memoryview) -> None:
+    async def _read(
+        self, load: PackedExtent, extents: dict[ExtentId, Extent], into: memoryview
+    ) -> None:
         """The source's checksums are verified here, and the mirror's made from the same bytes."""
         devices, ranges, end = self._source.devices, [], 0
         for piece, at in load.parts:

@@ -43,7 +43,7 @@ _REVOCATIONS_FILE = "ca-crl.pem"
 
 
 @dataclass(frozen=True, slots=True)
-class Listener:
+class NbdListener:
     socket: socket.socket
     address: Address | Path
     """With the port that was chosen, if 0 was asked for."""
@@ -60,7 +60,7 @@ class Listener:
         return f"{scheme}://{self.address}/{name}"
 
 
-def check_peer(listener: Listener, connected: socket.socket) -> None:
+def check_peer(listener: NbdListener, connected: socket.socket) -> None:
     if listener.uids is None:
         return
     if (uid := peers.peer_uid(connected)) is None:
@@ -109,7 +109,9 @@ def tls_context(directory: Path) -> ssl.SSLContext:
 
 
 @contextlib.contextmanager
-def listen(address: Address | Path, anyone: bool, uids: Collection[int] = ()) -> Iterator[Listener]:
+def listen(
+    address: Address | Path, anyone: bool, uids: Collection[int] = ()
+) -> Iterator[NbdListener]:
     """With `anyone`, TCP connections are not checked here, and may come from beyond loopback."""
     with contextlib.ExitStack() as stack:
         try:
@@ -129,7 +131,7 @@ def listen(address: Address | Path, anyone: bool, uids: Collection[int] = ()) ->
 
 def _listen_tcp(
     address: Address, anyone: bool, uids: Collection[int], stack: contextlib.ExitStack
-) -> Listener:
+) -> NbdListener:
     family, *_, bound = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)[0]
     if not anyone and not ipaddress.ip_address(bound[0]).is_loopback:
         raise NotPermitted(
@@ -144,17 +146,17 @@ def _listen_tcp(
             " pass --listen unix:PATH, or --insecure to let every user of this host in"
         )
     admitted = None if anyone else frozenset({0, os.geteuid(), *uids})
-    return Listener(listening, Address(address.host, listening.getsockname()[1]), admitted)
+    return NbdListener(listening, Address(address.host, listening.getsockname()[1]), admitted)
 
 
-def _listen_unix(path: Path, stack: contextlib.ExitStack) -> Listener:
+def _listen_unix(path: Path, stack: contextlib.ExitStack) -> NbdListener:
     _clear_stale(path)
     listening = stack.enter_context(socket.socket(socket.AF_UNIX))
     os.fchmod(listening.fileno(), 0o600)  # Linux gives the file this mode.
     listening.bind(os.fspath(path))
     stack.callback(_remove_own, path, path.lstat())
     listening.listen()
-    return Listener(listening, path)
+    return NbdListener(listening, path)
 
 
 def _clear_stale(path: Path) -> None:

@@ -19,7 +19,7 @@ _COOKIE = slice(8, 16)
 """In the header of either kind of reply."""
 
 
-class PolledRequests(_requests.Requests):
+class PolledNbdRequests(_requests.Requests):
     _stream: PlainStream
     _disk: AttachedDisk
     _replies: Outbox
@@ -34,7 +34,7 @@ class PolledRequests(_requests.Requests):
         structured: bool,
         replies: Outbox,
         failure: Callable[[int, Error], bytes],
-    ) -> "PolledRequests":
+    ) -> "PolledNbdRequests":
         poller = disk.poller
         self = cls(stream.socket, structured, disk.starter, disk.try_write, poller.memo, poller.due)
         self._stream, self._disk, self._replies, self._failure = stream, disk, replies, failure

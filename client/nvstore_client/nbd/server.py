@@ -21,7 +21,7 @@ from nvstore.fs.settings import Settings
 from nvstore.protocol.leases import EndDeadMount
 from nvstore_client import monitoring, process
 from nvstore_client.nbd import wire
-from nvstore_client.nbd.listening import Listener, check_peer
+from nvstore_client.nbd.listening import NbdListener, check_peer
 from nvstore_client.nbd.negotiation import MAX_OPTION_BYTES, Negotiation, Next, Offer
 from nvstore_client.nbd.streams import NbdStream, PlainStream, TlsStream, fill
 from nvstore_client.nbd.transmission import Transmission
@@ -36,9 +36,9 @@ _WATCH_S = 0.5
 
 
 @dataclass(frozen=True, slots=True)
-class Export:
+class NbdExport:
     volume: str
-    listener: Listener
+    listener: NbdListener
     tls: ssl.SSLContext | None
     read_only: bool
     force: bool
@@ -46,7 +46,7 @@ class Export:
     metrics: Address | None = None
 
 
-def run(cluster: ClusterFile, export: Export, on_ready: Callable[[AttachedDisk], None]) -> None:
+def run(cluster: ClusterFile, export: NbdExport, on_ready: Callable[[AttachedDisk], None]) -> None:
     """Serve until signalled, then commit what was written, or raise why that cannot be done."""
     process.tune_memory(export.settings.buffer_bytes)
     process.become_io_flusher()
@@ -54,7 +54,7 @@ def run(cluster: ClusterFile, export: Export, on_ready: Callable[[AttachedDisk],
 
 
 async def _serve(
-    cluster: ClusterFile, export: Export, on_ready: Callable[[AttachedDisk], None]
+    cluster: ClusterFile, export: NbdExport, on_ready: Callable[[AttachedDisk], None]
 ) -> None:
     place = f"NBD at {export.listener}"
     address = export.listener.address
@@ -90,7 +90,7 @@ async def _report_loss(disk: AttachedDisk) -> None:
 
 
 class _Server:
-    def __init__(self, export: Export, disk: AttachedDisk) -> None:
+    def __init__(self, export: NbdExport, disk: AttachedDisk) -> None:
         self._export = export
         self._disk = disk
         self._negotiating: dict[trio.CancelScope, None] = {}

@@ -20,7 +20,7 @@ from nvstore.fs.disk import AttachedDisk
 from nvstore.protocol.read_queues import MAX_READ_BYTES
 from nvstore_client.nbd import wire
 from nvstore_client.nbd.outbox import Outbox
-from nvstore_client.nbd.polled import PolledRequests
+from nvstore_client.nbd.polled import PolledNbdRequests
 from nvstore_client.nbd.streams import NbdStream, PlainStream, fill
 from nvstore_client.nbd.wire import BLOCK_STATUS, FLUSH, FUA, READ, TRIM, WRITE, WRITE_ZEROES
 
@@ -51,9 +51,11 @@ class Transmission:
         """The commands that this client may send, and the flags that each may have."""
         self._budget = Budget(wire.MAX_PAYLOAD_BYTES)
         self._outbox = Outbox(stream, self._budget)
-        self._polled: PolledRequests | None = None
+        self._polled: PolledNbdRequests | None = None
         if isinstance(stream, PlainStream):
-            self._polled = PolledRequests.of(stream, disk, structured, self._outbox, self._failure)
+            self._polled = PolledNbdRequests.of(
+                stream, disk, structured, self._outbox, self._failure
+            )
         self._staging = (
             self._polled.inbox if self._polled else memoryview(bytearray(_STAGING_BYTES))
         )

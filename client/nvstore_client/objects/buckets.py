@@ -19,7 +19,7 @@ from obstore.store import AzureStore, GCSStore
 from nvstore.api.identity import umask
 from nvstore.base.errors import Error, NotFound, Stale
 from nvstore_client.objects import failures
-from nvstore_client.objects.entries import Data, Entry
+from nvstore_client.objects.entries import Data, ObjectEntry
 from nvstore_client.objects.failures import HOST_CREDENTIALS, UploadGone
 from nvstore_client.objects.urls import Url
 
@@ -50,7 +50,7 @@ class Bucket:
         self._store = store
         self._mode = stat.S_IFREG | 0o666 & ~umask()
 
-    def list(self, prefix: str, first_page: int = 0) -> Iterator[Entry]:
+    def list(self, prefix: str, first_page: int = 0) -> Iterator[ObjectEntry]:
         """Yield what is below a prefix that is empty or ends in a slash, in the order of keys."""
         with self._asking(prefix):
             for page in obstore.list(self._store, prefix, chunk_size=first_page or 1000):
@@ -60,7 +60,7 @@ class Bucket:
         with self._asking(prefix):
             yield from obstore.list_with_delimiter(self._store, prefix)["common_prefixes"]
 
-    def head(self, key: str) -> Entry | None:
+    def head(self, key: str) -> ObjectEntry | None:
         try:
             with self._asking(key):
                 found = obstore.get(self._store, key, options={"head": True})
@@ -75,7 +75,7 @@ class Bucket:
             entry = replace(entry, original_mtime_ns=int(Decimal(noted[_MTIME][:30]).scaleb(9)))
         return replace(entry, original_version=noted.get(_VERSION, ""))
 
-    def get(self, key: str, listed: Entry, start: int, end: int) -> memoryview:
+    def get(self, key: str, listed: ObjectEntry, start: int, end: int) -> memoryview:
         options: GetOptions = {"if_match": listed.version} if listed.version else {}
         if end - start < listed.size_bytes:
             options["range"] = (start, end)
@@ -93,12 +93,12 @@ class Bucket:
             raise Error(f"{self.url / key}: the store sent {len(data)} of {end - start} bytes")
         return data
 
-    def put(self, key: str, original: Entry, data: Data) -> None:
+    def put(self, key: str, original: ObjectEntry, data: Data) -> None:
         with self._asking(key):
             obstore.put(self._store, key, data, attributes=_noted(original), use_multipart=False)
 
     def put_parts(
-        self, key: str, original: Entry, chunks: Iterator[Data], part_bytes: int, at_once: int
+        self, key: str, original: ObjectEntry, chunks: Iterator[Data], part_bytes: int, at_once: int
     ) -> None:
         noted = _noted(original)
         try:
@@ -124,17 +124,17 @@ class Bucket:
         with contextlib.suppress(NotFound), self._asking(key):
             obstore.delete(self._store, key)
 
-    def _of_meta(self, meta: "ObjectMeta") -> Entry:
+    def _of_meta(self, meta: "ObjectMeta") -> ObjectEntry:
         return self._entry(meta["path"], meta["size"], meta["last_modified"], meta["e_tag"] or "")
 
-    def _entry(self, key: str, size_bytes: int, modified: datetime, etag: str) -> Entry:
+    def _entry(self, key: str, size_bytes: int, modified: datetime, etag: str) -> ObjectEntry:
         """Stores keep whole seconds, so the fraction is free to tell versions apart.
 
         A file with this time is then a copy of this version, not of another of the same second.
         """
         version = f'"{bare}"' if (bare := etag.strip('"')) else ""
         mtime_ns = int(modified.timestamp()) * 10**9 + zlib.crc32(bare.encode()) % 10**9
-        return Entry(key, self._mode, size_bytes, mtime_ns, version)
+        return ObjectEntry(key, self._mode, size_bytes, mtime_ns, version)
 
     @contextlib.contextmanager
     def _asking(self, key: str) -> Iterator[None]:
@@ -169,6 +169,6 @@ def uses_host_credentials(variables: Mapping[str, str]) -> bool:
     return variables.get(HOST_CREDENTIALS) == "1"
 
 
-def _noted(original: Entry) -> dict[str, str]:
+def _noted(original: ObjectEntry) -> dict[str, str]:
     version = original.version.strip('"') or secrets.token_hex(8)
     return {_MTIME: f"{Decimal(original.mtime_ns).scaleb(-9):f}", _VERSION: version}

@@ -18,7 +18,7 @@ from nvstore_client.copy.items import last_name
 from nvstore_client.copy.links import followed
 from nvstore_client.copy.trees import stat_or_none
 from nvstore_client.objects.ends import Ends
-from nvstore_client.objects.entries import End, Entry, LeaveOut
+from nvstore_client.objects.entries import End, LeaveOut, ObjectEntry
 from nvstore_client.objects.streams import StreamFolder
 from nvstore_client.objects.transfer import Totals, Transfer
 from nvstore_client.objects.urls import Url
@@ -78,7 +78,7 @@ class ObjectCopy:
         if is_block or (existing and stat.S_ISBLK(existing.st_mode)):
             raise Unsupported(f"{destination} is a disk; copy the image to a file, and that to it")
 
-    def _open_source(self, source: AnyPlace) -> tuple[End, Entry | None]:
+    def _open_source(self, source: AnyPlace) -> tuple[End, ObjectEntry | None]:
         """Return the end, and its entry unless it is a directory."""
         end, file = self._ends.open(source), None
         if isinstance(source, Place):
@@ -100,7 +100,7 @@ class ObjectCopy:
             raise IsADirectory(f"{source} is a directory; pass -r to copy it")
         return end, file
 
-    def _copy_file(self, source: End, file: Entry, target: AnyPlace) -> None:
+    def _copy_file(self, source: End, file: ObjectEntry, target: AnyPlace) -> None:
         parent = None
         if isinstance(target, Url):
             end: End = self._ends.open(target)

@@ -22,7 +22,7 @@ from nvstore.api.tree import Tree as VolumeTree
 from nvstore.base.errors import Error, NotADirectory, Stale
 from nvstore_client.copy.contents import status_of, write_all
 from nvstore_client.copy.trees import LocalTree, stat_or_none
-from nvstore_client.objects.entries import CHUNK_BYTES, Chunks, Data, Entry, LeaveOut
+from nvstore_client.objects.entries import CHUNK_BYTES, Chunks, Data, LeaveOut, ObjectEntry
 from nvstore_client.objects.failures import CHANGED
 
 _MODE_BITS = 0o1777  # No program becomes set-user-ID by being copied.
@@ -59,7 +59,7 @@ class Folder:
             found = self._tree.scandir(self._top)
             yield from (one.name for one in found if stat.S_ISDIR(one.stat.st_mode))
 
-    def walk(self, leave_out: LeaveOut) -> Iterator[Entry]:
+    def walk(self, leave_out: LeaveOut) -> Iterator[ObjectEntry]:
         """A directory comes before what it holds."""
         unread = [""]
         while unread:
@@ -72,14 +72,14 @@ class Folder:
                 else:
                     leave_out(self.place(entry.name), "it is a special file")
 
-    def look(self, name: str) -> Entry | None:
+    def look(self, name: str) -> ObjectEntry | None:
         status = stat_or_none(self._tree, self._path(name), follow=not name)
         return status and _entry(name, status)
 
     def flaw(self, name: str) -> str:
         return ""
 
-    def read(self, entry: Entry, memory_bytes: int = CHUNK_BYTES) -> Chunks:
+    def read(self, entry: ObjectEntry, memory_bytes: int = CHUNK_BYTES) -> Chunks:
         with self._naming("read", entry), self._open(entry) as file:
             if self._written and isinstance(file, io.FileIO):  # It is read back to be verified.
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
@@ -92,7 +92,7 @@ class Folder:
             if left_bytes or file.read(1):
                 raise Stale(CHANGED)
 
-    def read_many(self, entries: Sequence[Entry]) -> list[Data | None]:
+    def read_many(self, entries: Sequence[ObjectEntry]) -> list[Data | None]:
         found: list[Data | None] = [None] * len(entries)
         if isinstance(self._tree, LocalTree):
             for number, entry in enumerate(entries):
@@ -129,7 +129,7 @@ class Folder:
         if isinstance(tree, PinnedTree | LocalTree):
             tree.pin(path)
 
-    def write(self, entry: Entry, chunks: Iterator[Data], memory_bytes: int = 0) -> None:
+    def write(self, entry: ObjectEntry, chunks: Iterator[Data], memory_bytes: int = 0) -> None:
         tree, path, self._written = self._pinned, self._path(entry.name), True
         with self._naming("write", entry):
             # The time comes last: it says that the copy is whole.
@@ -145,7 +145,7 @@ class Folder:
             self._own(entry)
             tree.utime(path, ns=(entry.mtime_ns, entry.mtime_ns))
 
-    def write_many(self, files: Sequence[tuple[Entry, Data]]) -> None:
+    def write_many(self, files: Sequence[tuple[ObjectEntry, Data]]) -> None:
         self._pinned.write_many(
             [
                 NewFile(
@@ -162,7 +162,7 @@ class Folder:
             for entry, _ in files:
                 self._own(entry)
 
-    def restore(self, entries: Sequence[Entry]) -> None:
+    def restore(self, entries: Sequence[ObjectEntry]) -> None:
         """Make the directories and the symlinks among these, with their modes and owners."""
         self.make_directories(one.name for one in entries if one.is_directory)
         for entry in entries:
@@ -187,7 +187,7 @@ class Folder:
         if isinstance(self._tree, LocalTree):
             list(self._workers.map(sync, map(self._path, [*self._made, ".."] * bool(self._made))))
 
-    def remove(self, entries: Sequence[Entry]) -> None:
+    def remove(self, entries: Sequence[ObjectEntry]) -> None:
         tree = self._tree
         rmdir = os.rmdir if isinstance(tree, LocalTree) else tree.rmdir
         for entry in sorted(entries, key=lambda one: -_depth(one.name)):
@@ -197,12 +197,12 @@ class Folder:
                 if error.errno not in (errno.ENOENT, errno.ENOTEMPTY):
                     raise
 
-    def _own(self, entry: Entry) -> None:
+    def _own(self, entry: ObjectEntry) -> None:
         if entry.owner and os.geteuid() == 0:
             with contextlib.suppress(PermissionError):  # As under a token, or NFS's root_squash.
                 self._pinned.chown(self._path(entry.name), *entry.owner, follow_symlinks=False)
 
-    def _open(self, entry: Entry) -> RawIOBase:
+    def _open(self, entry: ObjectEntry) -> RawIOBase:
         try:
             return self._tree.open(self._path(entry.name), "rb")
         except FileNotFoundError:
@@ -212,7 +212,7 @@ class Folder:
         return os.path.join(self._top, name) if name else self._top
 
     @contextlib.contextmanager
-    def _naming(self, verb: str, entry: Entry) -> Iterator[None]:
+    def _naming(self, verb: str, entry: ObjectEntry) -> Iterator[None]:
         """Name the file in an error of the system's. Those of the other end pass as they are."""
         try:
             yield
@@ -223,16 +223,16 @@ class Folder:
             raise Error(f"cannot {verb} {place}: {error.strerror}", error.errno) from None
 
 
-def _entry(name: str, status: os.stat_result, target: str = "") -> Entry:
+def _entry(name: str, status: os.stat_result, target: str = "") -> ObjectEntry:
     version = f"{status.st_ino:x}-{status.st_mtime_ns:x}-{status.st_ctime_ns:x}"
     size_bytes = status.st_size if stat.S_ISREG(status.st_mode) else 0
     owner = (status.st_uid, status.st_gid)
-    return Entry(
+    return ObjectEntry(
         name, status.st_mode, size_bytes, status.st_mtime_ns, version, owner, target, status
     )
 
 
-def _require_listed(entry: Entry, file: RawIOBase) -> None:
+def _require_listed(entry: ObjectEntry, file: RawIOBase) -> None:
     """The inode too, or a symlink put in its place would have root upload anybody's file."""
     assert entry.status is not None
     now, then = status_of(file), entry.status

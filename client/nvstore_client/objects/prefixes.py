@@ -9,7 +9,14 @@ from typing import TYPE_CHECKING
 
 from nvstore.base.errors import Stale
 from nvstore.base.units import MIB
-from nvstore_client.objects.entries import CHUNK_BYTES, Chunks, Data, Entry, LeaveOut, path_flaw
+from nvstore_client.objects.entries import (
+    CHUNK_BYTES,
+    Chunks,
+    Data,
+    LeaveOut,
+    ObjectEntry,
+    path_flaw,
+)
 from nvstore_client.objects.urls import Url, key_flaw
 
 if TYPE_CHECKING:
@@ -43,13 +50,13 @@ class Prefix:
         names = (key[len(self._prefix) :] for key in self._bucket.directories(self._prefix))
         return (name for name in names if not (path_flaw(name) or self.flaw(name)))
 
-    def walk(self, leave_out: LeaveOut) -> Iterator[Entry]:
+    def walk(self, leave_out: LeaveOut) -> Iterator[ObjectEntry]:
         """Yield only what can be a path. `a` gives way to `a/b`.
 
         Keys come in order, but `a.txt` lies between those two. So a file waits until a key comes
         that is past all of `a/`, and those that wait are each a prefix of the next.
         """
-        waiting: list[Entry] = []
+        waiting: list[ObjectEntry] = []
         for listed in self._bucket.list(self._prefix):
             if self._prefix and listed.name == self._url.key:  # The folder's own marker.
                 continue
@@ -69,7 +76,7 @@ class Prefix:
                 waiting.append(entry)
         yield from waiting
 
-    def look(self, name: str) -> Entry | None:
+    def look(self, name: str) -> ObjectEntry | None:
         key = self._key(name)
         found = self._requests.submit(self._bucket.head, key).result() if key else None
         return found and replace(found, name=name)
@@ -77,7 +84,7 @@ class Prefix:
     def flaw(self, name: str) -> str:
         return key_flaw(self._key(name))
 
-    def read(self, entry: Entry, memory_bytes: int = CHUNK_BYTES) -> Chunks:
+    def read(self, entry: ObjectEntry, memory_bytes: int = CHUNK_BYTES) -> Chunks:
         key, ahead = self._key(entry.name), deque[Future[memoryview]]()
         try:
             for start in range(0, entry.size_bytes, CHUNK_BYTES):
@@ -91,8 +98,8 @@ class Prefix:
             for request in ahead:
                 request.cancel()
 
-    def read_many(self, entries: Sequence[Entry]) -> list[Data | None]:
-        def read(entry: Entry) -> Data | None:
+    def read_many(self, entries: Sequence[ObjectEntry]) -> list[Data | None]:
+        def read(entry: ObjectEntry) -> Data | None:
             try:
                 return self._bucket.get(self._key(entry.name), entry, 0, entry.size_bytes)
             except Stale:
@@ -103,7 +110,7 @@ class Prefix:
     def make_directories(self, names: Iterable[str]) -> None:
         """A bucket has none."""
 
-    def write(self, entry: Entry, chunks: Iterator[Data], memory_bytes: int = 0) -> None:
+    def write(self, entry: ObjectEntry, chunks: Iterator[Data], memory_bytes: int = 0) -> None:
         key, chunks = self._key(entry.name), (data for data in chunks if data)
         first = deque(itertools.islice(chunks, 2))
         if len(first) < 2:
@@ -113,14 +120,14 @@ class Prefix:
         size_bytes = part_bytes(entry)
         self._bucket.put_parts(key, entry, again, size_bytes, max(1, memory_bytes // size_bytes))
 
-    def write_many(self, files: Sequence[tuple[Entry, Data]]) -> None:
+    def write_many(self, files: Sequence[tuple[ObjectEntry, Data]]) -> None:
         list(self._requests.map(lambda one: self._bucket.put(self._key(one[0].name), *one), files))
 
     def sync(self) -> None:
         """An object is durable once it has its name."""
 
-    def remove(self, entries: Sequence[Entry]) -> None:
-        def remove(entry: Entry) -> None:
+    def remove(self, entries: Sequence[ObjectEntry]) -> None:
+        def remove(entry: ObjectEntry) -> None:
             if entry.size_bytes > CHUNK_BYTES:
                 self._bucket.abort_uploads(self._key(entry.name))
             self._bucket.delete(self._key(entry.name))
@@ -131,7 +138,7 @@ class Prefix:
         return self._prefix + name if name else self._url.key
 
 
-def part_bytes(entry: Entry) -> int:
+def part_bytes(entry: ObjectEntry) -> int:
     """A store takes only so many parts, and each is in memory while it is sent."""
     if not entry.is_file:
         return _STREAM_PART_BYTES

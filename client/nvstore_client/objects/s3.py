@@ -23,7 +23,7 @@ from obstore.store import S3Store
 from nvstore.base.errors import AccessDenied, BadConfig, Error
 from nvstore_client.objects import failures
 from nvstore_client.objects.buckets import CLIENT, RETRIES, Bucket, uses_host_credentials
-from nvstore_client.objects.entries import Entry
+from nvstore_client.objects.entries import ObjectEntry
 from nvstore_client.objects.urls import Url
 
 if TYPE_CHECKING:
@@ -101,11 +101,11 @@ class S3Bucket(Bucket):
             "expires_at": datetime.now(UTC) + _CREDENTIALS_LAST,
         }
 
-    def list(self, prefix: str, first_page: int = 0) -> Iterator[Entry]:
+    def list(self, prefix: str, first_page: int = 0) -> Iterator[ObjectEntry]:
         for page in self._pages(prefix, MaxKeys=first_page or PAGE_KEYS):
             for one in page.get("Contents", ()):
                 if one["Key"].endswith("/") and not one["Size"]:  # As consoles mark a folder.
-                    yield Entry(one["Key"][:-1], stat.S_IFDIR)
+                    yield ObjectEntry(one["Key"][:-1], stat.S_IFDIR)
                 else:
                     etag = one.get("ETag", "")
                     yield self._entry(one["Key"], one["Size"], one["LastModified"], etag)
@@ -114,7 +114,7 @@ class S3Bucket(Bucket):
         for page in self._pages(prefix, Delimiter="/"):
             yield from (one["Prefix"][:-1] for one in page.get("CommonPrefixes", ()))
 
-    def head(self, key: str) -> Entry | None:
+    def head(self, key: str) -> ObjectEntry | None:
         """S3 may deny that a key is missing to somebody who can list only below a prefix."""
         try:
             return super().head(key)

@@ -13,7 +13,7 @@ from nvstore.base.errors import NotPermitted
 from nvstore_client.copy.contents import is_ready, write_all
 from nvstore_client.copy.links import descriptor_behind
 from nvstore_client.copy.trees import LocalTree
-from nvstore_client.objects.entries import CHUNK_BYTES, Chunks, Data, Entry
+from nvstore_client.objects.entries import CHUNK_BYTES, Chunks, Data, ObjectEntry
 from nvstore_client.objects.folders import Folder
 
 
@@ -22,10 +22,10 @@ class StreamFolder(Folder):
         super().__init__(LocalTree(), place, workers)
         self.may_be_empty: Callable[[], bool] = lambda: True
 
-    def look(self, name: str) -> Entry:
-        return Entry(name, stat.S_IFIFO, mtime_ns=time.time_ns())
+    def look(self, name: str) -> ObjectEntry:
+        return ObjectEntry(name, stat.S_IFIFO, mtime_ns=time.time_ns())
 
-    def read(self, entry: Entry, memory_bytes: int = CHUNK_BYTES) -> Chunks:
+    def read(self, entry: ObjectEntry, memory_bytes: int = CHUNK_BYTES) -> Chunks:
         with self._naming("read", entry), self._opened("rb") as file:
             chunk, filled, gave = bytearray(CHUNK_BYTES), 0, False
             while True:
@@ -42,7 +42,7 @@ class StreamFolder(Folder):
                 )
             yield bytes(chunk[:filled])
 
-    def write(self, entry: Entry, chunks: Iterator[Data], memory_bytes: int = 0) -> None:
+    def write(self, entry: ObjectEntry, chunks: Iterator[Data], memory_bytes: int = 0) -> None:
         with self._opened("wb") as file:
             for data in chunks:
                 write_all(file, memoryview(data))

@@ -20,7 +20,7 @@ from functools import partial
 
 from nvstore.base.errors import AccessDenied, Corrupt, Stale
 from nvstore.base.units import MIB
-from nvstore_client.objects.entries import CHUNK_BYTES, Chunks, Data, End, Entry, LeaveOut
+from nvstore_client.objects.entries import CHUNK_BYTES, Chunks, Data, End, LeaveOut, ObjectEntry
 from nvstore_client.objects.prefixes import part_bytes
 from nvstore_client.progress import growing_byte_bar, waiting
 
@@ -55,7 +55,7 @@ class Transfer:
     leave_out: LeaveOut
     update: bool = False
     verify: bool = False
-    on_digest: Callable[[Entry, str], None] | None = None
+    on_digest: Callable[[ObjectEntry, str], None] | None = None
     """Told the SHA-256 of each file, whether it had to be copied or not."""
     resumes: bool = True
     """Whether the destination may have copies already."""
@@ -67,7 +67,7 @@ class Transfer:
         self._advance: Callable[[int], None]
         self._may_have_copies = True
 
-    def run(self, entries: Iterable[Entry]) -> None:
+    def run(self, entries: Iterable[ObjectEntry]) -> None:
         """Copy files and directories that are below the source."""
         try:
             self._may_have_copies = self.resumes and not self.destination.is_empty()
@@ -88,20 +88,20 @@ class Transfer:
                 if not (window := list(itertools.islice(remaining, _WINDOW_ENTRIES))):
                     return
 
-    def run_one(self, entry: Entry) -> None:
+    def run_one(self, entry: ObjectEntry) -> None:
         """Copy the source itself, which is a file or a stream."""
         with growing_byte_bar() as (self._advance, expect):
             expect(entry.size_bytes)
             self._run_jobs([(partial(self._copy_file, entry, _MEMORY_BYTES), 0)])
 
-    def _can_copy(self, entry: Entry) -> bool:
+    def _can_copy(self, entry: ObjectEntry) -> bool:
         flaw = "it is a symbolic link" if entry.target else self.destination.flaw(entry.name)
         if flaw:
             self.leave_out(self.source.place(entry.name), flaw)
         return not flaw
 
-    def _jobs(self, files: list[Entry]) -> Iterator[Job]:
-        batch: list[Entry] = []
+    def _jobs(self, files: list[ObjectEntry]) -> Iterator[Job]:
+        batch: list[ObjectEntry] = []
         batch_bytes = 0
         large = sum(entry.size_bytes > _FILE_MEMORY_BYTES for entry in files)
         most_bytes = _FILE_MEMORY_BYTES if large > 1 else _MEMORY_BYTES
@@ -144,7 +144,7 @@ class Transfer:
                 self._stopping.set()
                 raise
 
-    def _copy_batch(self, batch: list[Entry]) -> None:
+    def _copy_batch(self, batch: list[ObjectEntry]) -> None:
         batch = [entry for entry in batch if not self._skips(entry, CHUNK_BYTES)]
         self._check()
         found = list(zip(batch, self.source.read_many(batch) if batch else (), strict=True))
@@ -159,7 +159,7 @@ class Transfer:
         for entry in (entry for entry, data in found if data is None):
             self._copy_file(entry, CHUNK_BYTES)
 
-    def _copy_file(self, entry: Entry, memory_bytes: int) -> None:
+    def _copy_file(self, entry: ObjectEntry, memory_bytes: int) -> None:
         if self._skips(entry, memory_bytes):
             return
         if self.source.is_remote and self.destination.is_remote:
@@ -181,7 +181,7 @@ class Transfer:
                 self.destination.write(entry, watched(chunks), memory_bytes)
             self._finish(entry, size_bytes, state.hexdigest(), memory_bytes)
 
-    def _finish(self, entry: Entry, size_bytes: int, digest: str, memory_bytes: int) -> None:
+    def _finish(self, entry: ObjectEntry, size_bytes: int, digest: str, memory_bytes: int) -> None:
         if self.verify:
             # The source is read again, as the bytes may have been damaged on their way from it.
             wanted = self._digest(self.source, entry, memory_bytes) if entry.is_file else digest
@@ -196,7 +196,7 @@ class Transfer:
             self.totals.files += 1
             self.totals.size_bytes += size_bytes
 
-    def _skips(self, entry: Entry, memory_bytes: int) -> bool:
+    def _skips(self, entry: ObjectEntry, memory_bytes: int) -> bool:
         if not (self._may_have_copies and entry.version):
             return False
         self._check()
@@ -217,7 +217,7 @@ class Transfer:
             self.totals.unchanged_files += 1
         return True
 
-    def _is_copy(self, copy: Entry, entry: Entry) -> bool:
+    def _is_copy(self, copy: ObjectEntry, entry: ObjectEntry) -> bool:
         if not copy.is_file or copy.size_bytes != entry.size_bytes:
             return False
         if copy.mtime_ns == entry.mtime_ns or copy.original_version == entry.version.strip('"'):
@@ -227,7 +227,7 @@ class Transfer:
             return now is not None and now.original_mtime_ns == copy.mtime_ns
         return self.update and copy.original_mtime_ns == entry.mtime_ns
 
-    def _digest(self, end: End, entry: Entry, memory_bytes: int) -> str:
+    def _digest(self, end: End, entry: ObjectEntry, memory_bytes: int) -> str:
         state = hashlib.sha256()
         with contextlib.closing(end.read(entry, memory_bytes)) as chunks:
             for data in chunks:
@@ -236,7 +236,7 @@ class Transfer:
         return state.hexdigest()
 
     @contextlib.contextmanager
-    def _leaving_out_if_changed(self, entry: Entry) -> Iterator[None]:
+    def _leaving_out_if_changed(self, entry: ObjectEntry) -> Iterator[None]:
         try:
             yield
         except Stale as error:

@@ -24,9 +24,9 @@ from nvstore.base.text import printable
 from nvstore.base.units import format_duration
 from nvstore.protocol.watching import ListClients
 from nvstore_client.slurm import directives, record
-from nvstore_client.slurm.directives import Transfer
-from nvstore_client.slurm.record import DATA, TOKEN, Record, State
-from nvstore_client.slurm.settings import NVSTORE, Settings
+from nvstore_client.slurm.directives import StagingDirective
+from nvstore_client.slurm.record import DATA, TOKEN, JobRecord, State
+from nvstore_client.slurm.settings import NVSTORE, SlurmSettings
 from nvstore_client.slurm.users import User, write_for
 
 _NODES_S = 600.0
@@ -35,8 +35,8 @@ _LEFT_OVER_S = 3600.0
 """A volume with nothing to keep expires after this, in case Slurm gives up on `tear_down`."""
 
 
-class Job:
-    def __init__(self, cluster: Cluster, settings: Settings, id: int) -> None:
+class SlurmJob:
+    def __init__(self, cluster: Cluster, settings: SlurmSettings, id: int) -> None:
         self._cluster = cluster
         self._settings = settings
         self._id = id
@@ -54,7 +54,7 @@ class Job:
         if earlier.uid != uid if earlier else found.inodes > 1 or found.snapshots:
             raise AlreadyExists(f"volume '{name}' is not this job's; have it renamed or deleted")
         cluster.update_volume(name, size=0)
-        (job := Record(volume, uid, gid, asked.transfers)).save()
+        (job := JobRecord(volume, uid, gid, asked.transfers)).save()
         volume.makedirs(DATA)
         volume.chown(DATA, uid, gid)
         volume.chmod(DATA, 0o700)
@@ -105,12 +105,12 @@ class Job:
         elif state == State.UNSAVED:
             self._keep(job, ["the stage-out was cancelled, or ran out of time"])
 
-    def _open(self) -> Record:
+    def _open(self) -> JobRecord:
         if job := record.find(self._cluster, self._name):
             return job
         raise NotFound(f"the job's volume '{self._name}' is gone")
 
-    def _copy(self, job: Record, transfer: Transfer) -> None:
+    def _copy(self, job: JobRecord, transfer: StagingDirective) -> None:
         user = User.find(job.uid, job.gid)
         places = [user.expand(transfer.outer), f"{self._name}:{transfer.inner}"]
         source, destination = places if transfer.inward else places[::-1]
@@ -148,7 +148,7 @@ class Job:
                 return
             after = page.clients[-1].id
 
-    def _keep(self, job: Record, failures: list[str]) -> str:
+    def _keep(self, job: JobRecord, failures: list[str]) -> str:
         """Tell the user in their home directory, and return what Slurm is to show."""
         name, keep_s = self._name, self._settings.keep
         self._cluster.update_volume(name, expires=keep_s)

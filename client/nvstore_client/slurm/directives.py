@@ -25,7 +25,7 @@ _FORMS = "size=SIZE, stage_in SOURCE DESTINATION or stage_out SOURCE DESTINATION
 
 
 @dataclass(frozen=True, slots=True)
-class Transfer:
+class StagingDirective:
     inward: bool
     inner: str
     """From the top of the job's volume, with a leading slash."""
@@ -38,7 +38,7 @@ class Transfer:
 @dataclass(frozen=True, slots=True)
 class Directives:
     size_bytes: int
-    transfers: tuple[Transfer, ...]
+    transfers: tuple[StagingDirective, ...]
 
 
 def parse(script: bytes, max_bytes: int) -> Directives:
@@ -104,7 +104,7 @@ def _size(text: str, max_bytes: int) -> int:
     return size_bytes
 
 
-def _transfer(inward: bool, source: str, destination: str, options: list[str]) -> Transfer:
+def _transfer(inward: bool, source: str, destination: str, options: list[str]) -> StagingDirective:
     inner, outer = (destination, source) if inward else (source, destination)
     settings = {}
     for option in options:
@@ -117,7 +117,7 @@ def _transfer(inward: bool, source: str, destination: str, options: list[str]) -
         _require_absolute(outer, "s3://BUCKET/KEY, VOLUME:/PATH or ")
     if "cluster" in settings:
         _require_absolute(settings["cluster"])
-    return Transfer(inward, _inner(inner), outer, **settings)
+    return StagingDirective(inward, _inner(inner), outer, **settings)
 
 
 def _require_absolute(path: str, others: str = "") -> None:

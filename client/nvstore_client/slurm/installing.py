@@ -12,7 +12,7 @@ from nvstore.base.config import write_config
 from nvstore.base.errors import AlreadyExists, InvalidArgument
 from nvstore.base.text import quoted
 from nvstore_client.slurm import directives
-from nvstore_client.slurm.settings import NVSTORE, Settings
+from nvstore_client.slurm.settings import NVSTORE, SlurmSettings
 
 _MARK = "Written by `nvstore slurm install`, which replaces it."
 _PLAIN = re.compile(r"[\w./+-]+", re.ASCII)
@@ -42,7 +42,7 @@ def missing_lines(directory: Path) -> list[str]:
     ]
 
 
-def install(directory: Path, settings: Settings, slurm_user: str, sudoers: Path) -> list[Path]:
+def install(directory: Path, settings: SlurmSettings, slurm_user: str, sudoers: Path) -> list[Path]:
     """Write nothing unless all can be written without replacing another's. Return the paths."""
     config, hook = directory / "nvstore.toml", directory / "nvstore-hook"
     command = shlex.join([*NVSTORE, "slurm", "hook", "--settings", str(config)])

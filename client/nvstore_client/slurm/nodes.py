@@ -11,13 +11,13 @@ from nvstore.base.text import quoted
 from nvstore_client.connection import connect
 from nvstore_client.fuse import mounting
 from nvstore_client.slurm import record
-from nvstore_client.slurm.settings import Settings
+from nvstore_client.slurm.settings import SlurmSettings
 from nvstore_client.slurm.users import write_for
 
 log = logging.getLogger(__name__)
 
 
-def mount(settings: Settings, job: int, uid: int) -> None:
+def mount(settings: SlurmSettings, job: int, uid: int) -> None:
     name, (directory, token) = settings.volume_of(job), _paths(settings, job)
     try:
         with connect(settings.cluster) as cluster:
@@ -38,7 +38,7 @@ def mount(settings: Settings, job: int, uid: int) -> None:
         mounting.mount(settings.cluster, name, directory, options, foreground=False)
 
 
-def unmount(settings: Settings, job: int) -> None:
+def unmount(settings: SlurmSettings, job: int) -> None:
     directory, token = _paths(settings, job)
     if mounting.mounted_at(directory):
         try:
@@ -50,7 +50,7 @@ def unmount(settings: Settings, job: int) -> None:
         directory.rmdir()
 
 
-def _paths(settings: Settings, job: int) -> tuple[Path, Path]:
+def _paths(settings: SlurmSettings, job: int) -> tuple[Path, Path]:
     return settings.scratch / str(job), settings.scratch / f"{job}.toml"
 
 

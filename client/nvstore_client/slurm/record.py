@@ -14,7 +14,7 @@ from dataclasses import asdict, dataclass
 from nvstore.api.cluster import Cluster
 from nvstore.api.volume import Volume
 from nvstore.base.errors import NotFound
-from nvstore_client.slurm.directives import Transfer
+from nvstore_client.slurm.directives import StagingDirective
 
 DATA = "/data"
 TOKEN = "/token.toml"
@@ -32,11 +32,11 @@ class State(enum.StrEnum):
 
 
 @dataclass(frozen=True, slots=True)
-class Record:
+class JobRecord:
     volume: Volume
     uid: int
     gid: int
-    transfers: Sequence[Transfer]
+    transfers: Sequence[StagingDirective]
 
     def save(self) -> None:
         fields = {"uid": self.uid, "gid": self.gid, "transfers": list(map(asdict, self.transfers))}
@@ -52,7 +52,7 @@ class Record:
         self.volume.setxattr("/", _STATE, state.encode())
 
 
-def find(cluster: Cluster, name: str) -> Record | None:
+def find(cluster: Cluster, name: str) -> JobRecord | None:
     """Return None unless there is such a volume, and it is a job's."""
     try:
         if (volume := cluster.volume(name)).lstat(_PATH).st_uid:
@@ -60,5 +60,5 @@ def find(cluster: Cluster, name: str) -> Record | None:
         fields = json.loads(volume.read(_PATH))
     except NotFound:
         return None
-    transfers = [Transfer(**one) for one in fields["transfers"]]
-    return Record(volume, fields["uid"], fields["gid"], transfers)
+    transfers = [StagingDirective(**one) for one in fields["transfers"]]
+    return JobRecord(volume, fields["uid"], fields["gid"], transfers)

@@ -11,7 +11,7 @@ NVSTORE = (sys.executable, "-P", "-m", "nvstore_client.cli")
 
 
 @dataclass(frozen=True, slots=True)
-class Settings:
+class SlurmSettings:
     cluster: Path
     scratch: Path
     prefix: str
@@ -21,7 +21,7 @@ class Settings:
     keep: float
 
     @classmethod
-    def load(cls, path: Path) -> "Settings":
+    def load(cls, path: Path) -> "SlurmSettings":
         file = ConfigFile(path, cls.__slots__)
         return cls(
             file.get("cluster", file.beside),

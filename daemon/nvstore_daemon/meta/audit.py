@@ -11,7 +11,7 @@ from nvstore.protocol.operating import ScrubStep
 from nvstore.protocol.request import Access, Effect, Request
 from nvstore.protocol.tenants import TokenInfo
 from nvstore.rpc.server import Call, Handler
-from nvstore_daemon.meta.clients import Clients
+from nvstore_daemon.meta.clients import LiveClients
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +20,7 @@ def is_logged(kind: type[Request[Any]]) -> bool:
     return kind.ACCESS is Access.ADMIN and kind.EFFECT is not Effect.NONE and kind is not ScrubStep
 
 
-async def logged(clients: Clients, handler: Handler, call: Call, request: Any) -> object:
+async def logged(clients: LiveClients, handler: Handler, call: Call, request: Any) -> object:
     """The line comes first, since the act goes on even if its caller goes."""
     who = call.peer.address
     if client := clients.by_lease.get(LeaseId(call.origin.lease)):

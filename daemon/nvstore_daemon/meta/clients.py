@@ -28,12 +28,12 @@ import trio
 
 from nvstore.base.errors import AccessDenied, InvalidArgument, LeaseEnded
 from nvstore.protocol.extents import LeaseId
-from nvstore.protocol.frames import Origin
+from nvstore.protocol.frames import RequestOrigin
 from nvstore.protocol.leases import Renew, Renewed
 from nvstore.protocol.limits import CACHE_RIGHT_S
 from nvstore.rpc.server import Peer
 from nvstore_daemon.meta.db.delegations import Delegations
-from nvstore_daemon.meta.db.leases import HEEDS_STAGING, Lease
+from nvstore_daemon.meta.db.leases import HEEDS_STAGING, LeaseRow
 from nvstore_daemon.meta.db.transaction import Transaction
 
 _MAX_INTERESTS = 1 << 18
@@ -51,7 +51,7 @@ _REPORT_AFTER_RESTART_S = 3.0
 
 @dataclass(slots=True, eq=False)
 class Client:
-    lease: Lease
+    lease: LeaseRow
     heard_at: float
     cache_until: float
     peer: Peer | None = None
@@ -81,7 +81,7 @@ class Client:
     def owes_answer(self) -> bool:
         return bool(self.recalls or self.reset_stamp)
 
-    def refuse_if_given_up(self, origin: Origin) -> None:
+    def refuse_if_given_up(self, origin: RequestOrigin) -> None:
         """A request can linger in a connection that its sender left, and arrive after others."""
         self.watermark = max(self.watermark, origin.watermark)
         if 0 < origin.sequence < self.watermark:
@@ -112,7 +112,7 @@ class _RenewalGroup:
     is_due: bool = False
 
 
-class Clients:
+class LiveClients:
     def __init__(self, nursery: trio.Nursery) -> None:
         self._nursery = nursery
         self._groups: dict[float, _RenewalGroup] = {}
@@ -131,7 +131,7 @@ class Clients:
         self._now = trio.current_time()
         self._all_reported_at = self._inherited_until = self._next_scan_at = self._now
 
-    def add(self, lease: Lease, inherited_stamp: int = 0) -> None:
+    def add(self, lease: LeaseRow, inherited_stamp: int = 0) -> None:
         """A lease inherited from an earlier server may be caching anything."""
         now = trio.current_time()
         client = self.by_lease[lease.id] = Client(lease, now, now + CACHE_RIGHT_S)

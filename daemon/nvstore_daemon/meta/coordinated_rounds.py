@@ -35,18 +35,18 @@ from nvstore.protocol.coordinated import (
     monitor_of,
 )
 from nvstore.protocol.extents import DeviceId, LeaseId
-from nvstore.protocol.frames import Origin
+from nvstore.protocol.frames import RequestOrigin
 from nvstore.protocol.nodes import DeviceMap
 from nvstore.protocol.request import Request
 from nvstore.protocol.tenants import Credit
 from nvstore.rpc.server import Call, Handler
-from nvstore_daemon.meta.clients import Clients
+from nvstore_daemon.meta.clients import LiveClients
 from nvstore_daemon.meta.committer import Committer
 from nvstore_daemon.meta.db.events import RoundChanged
-from nvstore_daemon.meta.db.leases import Lease
+from nvstore_daemon.meta.db.leases import LeaseRow
 from nvstore_daemon.meta.device_table import DeviceTable
 from nvstore_daemon.meta.ops import coordinated, once
-from nvstore_daemon.meta.ops.coordinated import Findings, Loss
+from nvstore_daemon.meta.ops.coordinated import LostRank, MonitorFindings
 from nvstore_daemon.meta.tenants import TenantTable
 
 _MONITOR_WAIT_S = 3.0
@@ -58,7 +58,7 @@ _Handlers = Mapping[type[Request[Any]], Handler]
 class CoordinatedRounds:
     def __init__(
         self,
-        clients: Clients,
+        clients: LiveClients,
         tenants: TenantTable,
         table: DeviceTable,
         committer: Committer,
@@ -121,7 +121,7 @@ class CoordinatedRounds:
             once.perform,
             operation=coordinated.abort_as_rank,
             request=request,
-            origin=Origin(lease.id),
+            origin=RequestOrigin(lease.id),
             token=self._tenants.token(call.peer.token),
         )
         return await self._committer.write(work, tenant=lease.volume)
@@ -134,8 +134,8 @@ class CoordinatedRounds:
     async def _draw(self, call: Call, request: DrawBorrowed) -> Credit:
         return self._tenants.draw(self._lease(call, request.lease).volume, request.draw)
 
-    def _lease(self, call: Call, id: int) -> Lease:
-        """Not `Clients.heard`: a borrower must not keep a dead coordinator's lease alive."""
+    def _lease(self, call: Call, id: int) -> LeaseRow:
+        """Not `LiveClients.heard`: a borrower must not keep a dead coordinator's lease alive."""
         client = self._clients.by_lease.get(LeaseId(id))
         if client is None:
             whose = "client" if id == call.origin.lease else "coordinator"
@@ -170,21 +170,23 @@ class CoordinatedRounds:
         finally:
             del self._explaining[key]
 
-    async def _ask(self, lease: LeaseId, round_id: int, terms: Terms) -> Findings:
+    async def _ask(self, lease: LeaseId, round_id: int, terms: Terms) -> MonitorFindings:
         replies = await self._call_all(terms, ListRanks(lease, round_id))
-        records, losses, count = dict[int, RankRecord](), list[Loss](), len(terms.monitors)
+        records, losses, count = dict[int, RankRecord](), list[LostRank](), len(terms.monitors)
         for arrived_ns, reply in replies.values():
             for seen in reply.ranks:
                 if (rank := seen.record.rank) < terms.world_size:
                     records[rank] = seen.record
                     if seen.lost_s is not None:
-                        losses.append(Loss(arrived_ns - int(seen.lost_s * 1e9), rank, seen.hung_up))
+                        losses.append(
+                            LostRank(arrived_ns - int(seen.lost_s * 1e9), rank, seen.hung_up)
+                        )
         absent = [
             rank
             for rank in range(terms.world_size)
             if rank not in records and monitor_of(rank, terms.world_size, count) in replies
         ]
-        return Findings([*records.values()], losses, absent)
+        return MonitorFindings([*records.values()], losses, absent)
 
     async def _call_all(self, terms: Terms, request: Request[Any]) -> dict[int, tuple[int, Any]]:
         """Return the replies that came soon, with their times, by the number of the monitor."""

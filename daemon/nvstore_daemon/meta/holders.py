@@ -15,7 +15,7 @@ import errno
 import trio
 
 from nvstore.base.errors import TryAgain
-from nvstore_daemon.meta.clients import Client, Clients
+from nvstore_daemon.meta.clients import Client, LiveClients
 from nvstore_daemon.meta.db.delegations import WHOLE_VOLUME, DelegatedAway
 
 _WAIT_S = 0.5
@@ -26,7 +26,7 @@ _MOST_SHARED = 1 << 16
 
 
 class Holders:
-    def __init__(self, clients: Clients) -> None:
+    def __init__(self, clients: LiveClients) -> None:
         self.delegations = clients.delegations
         self._clients = clients
         self._shared_until: dict[tuple[int, int], float] = {}

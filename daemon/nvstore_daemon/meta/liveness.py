@@ -10,7 +10,7 @@ from nvstore.base.errors import TryAgain
 from nvstore.protocol.extents import DeviceId, LeaseId
 from nvstore.protocol.limits import HEARTBEAT_INTERVAL_S
 from nvstore.protocol.nodes import Heartbeat
-from nvstore_daemon.meta.clients import Clients
+from nvstore_daemon.meta.clients import LiveClients
 from nvstore_daemon.meta.committer import Committer
 from nvstore_daemon.meta.db import devices as device_rows
 from nvstore_daemon.meta.db import nodes as node_rows
@@ -24,7 +24,7 @@ _RETURN_FOR_EACH_S = 0.002
 
 
 class Liveness:
-    def __init__(self, clients: Clients) -> None:
+    def __init__(self, clients: LiveClients) -> None:
         self._clients = clients
         self._nodes: dict[str, float] = {}
         self._devices: dict[DeviceId, float] = {}

@@ -24,7 +24,7 @@ import trio
 from nvstore.protocol.extents import LeaseId
 from nvstore.protocol.locks import AwaitQuestion, Question, TestLock
 from nvstore.rpc.server import Call
-from nvstore_daemon.meta.clients import Clients
+from nvstore_daemon.meta.clients import LiveClients
 from nvstore_daemon.meta.committer import Committer
 from nvstore_daemon.meta.db.transaction import Transaction
 from nvstore_daemon.meta.ops import locks, once
@@ -44,7 +44,7 @@ class _Holder:
 
 
 class LockQuestions:
-    def __init__(self, clients: Clients, tenants: TenantTable, committer: Committer) -> None:
+    def __init__(self, clients: LiveClients, tenants: TenantTable, committer: Committer) -> None:
         self._clients = clients
         self._tenants = tenants
         self._committer = committer

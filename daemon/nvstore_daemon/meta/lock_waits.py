@@ -8,7 +8,7 @@ import trio
 
 from nvstore.base.errors import Error
 from nvstore.protocol.extents import LeaseId
-from nvstore.protocol.frames import Origin
+from nvstore.protocol.frames import RequestOrigin
 from nvstore.protocol.locks import AwaitLock, Lock, LockMode
 from nvstore_daemon.meta.committer import Committer
 from nvstore_daemon.meta.db.events import LocksReleased
@@ -62,7 +62,7 @@ class LockWaits:
         self,
         committer: Committer,
         volume: int,
-        origin: Origin,
+        origin: RequestOrigin,
         request: AwaitLock,
         token: Token | None,
     ) -> None:
@@ -104,5 +104,5 @@ class LockWaits:
             step = self._by_owner.get(step.blocker)
 
 
-def _blocker(tx: Transaction, request: AwaitLock) -> locks.Held | None:
+def _blocker(tx: Transaction, request: AwaitLock) -> locks.HeldLock | None:
     return locks.blocker(tx, request.inode, request.lock)

@@ -34,7 +34,7 @@ from nvstore.rpc.server import Call, Handler, Peer
 from nvstore_daemon.meta.db import members
 from nvstore_daemon.meta.db.members import Credential
 from nvstore_daemon.meta.device_table import DeviceTable
-from nvstore_daemon.meta.operating import Operating
+from nvstore_daemon.meta.operating import OperatorRequests
 from nvstore_daemon.meta.ops import joining
 from nvstore_daemon.meta.ops.once import Operation
 from nvstore_daemon.meta.passes import PassBook
@@ -52,7 +52,11 @@ _FOR_EVER_NS = (1 << 63) - 1
 
 class Members:
     def __init__(
-        self, endpoint: Endpoint, tenants: TenantTable, devices: DeviceTable, operating: Operating
+        self,
+        endpoint: Endpoint,
+        tenants: TenantTable,
+        devices: DeviceTable,
+        operating: OperatorRequests,
     ) -> None:
         self.server_secret = b""
         self._endpoint = endpoint
@@ -71,7 +75,7 @@ class Members:
         """The last node heard that could not work with joined ones, and until when it counts."""
 
     async def start(self) -> None:
-        """Before any request is answered, and after `Operating.start`."""
+        """Before any request is answered, and after `OperatorRequests.start`."""
         committer = self._committer
         self.server_secret, known = await committer.read(
             lambda tx: (members.server_secret(tx.db), members.all_credentials(tx.db))

@@ -23,7 +23,7 @@ from nvstore_daemon.meta.backup.taking import Taker
 from nvstore_daemon.meta.committer import Committer
 from nvstore_daemon.meta.config import MetaConfig
 from nvstore_daemon.meta.db import backups, consistency, single_copies
-from nvstore_daemon.meta.db.extents import Stored
+from nvstore_daemon.meta.db.extents import ExtentRow
 from nvstore_daemon.meta.db.transaction import Transaction
 from nvstore_daemon.meta.observer import Observer
 from nvstore_daemon.meta.ops import alarm, cluster, losses, status
@@ -44,7 +44,7 @@ R = TypeVar("R")
 _SILENT_DEVICE_S = 30.0
 
 
-class Operating:
+class OperatorRequests:
     def __init__(
         self,
         config: MetaConfig,
@@ -281,7 +281,7 @@ class Operating:
         self.tokens_wait = False
         return Done()
 
-    async def _last_copies(self, ids: Sequence[DeviceId]) -> list[Stored]:
+    async def _last_copies(self, ids: Sequence[DeviceId]) -> list[ExtentRow]:
         return await self._observer.read(partial(losses.unreadable, without=ids)) if ids else []
 
 

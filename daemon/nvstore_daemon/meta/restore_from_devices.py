@@ -10,7 +10,7 @@ import trio
 
 from nvstore.base.errors import CopyMissing, Corrupt, DeviceFailed, NotFound, Unreachable, WrongKey
 from nvstore.rpc.client import Endpoint
-from nvstore_daemon.meta.backup.records import Kind
+from nvstore_daemon.meta.backup.records import RecordKind
 from nvstore_daemon.meta.backup.search import Search
 from nvstore_daemon.meta.config import MetaConfig
 from nvstore_daemon.meta.restore import Restored, format_time, refuse_to_replace, restore
@@ -38,7 +38,7 @@ async def _restore_newest(
     if not replace and isinstance(config.database, Path):
         refuse_to_replace(config.database)
     await search.run(config.listen)
-    for name in search.on_devices.names(Kind.MANIFEST):
+    for name in search.on_devices.names(RecordKind.MANIFEST):
         try:
             manifest, ledger = await search.manifest(name), await search.ledger()
             with _scratch(config) as path:

@@ -31,7 +31,7 @@ from nvstore.base.errors import TryAgain
 from nvstore.base.system import System
 from nvstore.protocol.checkpoints import Join, Outcome, RoundState, Watch
 from nvstore.protocol.extents import LeaseId
-from nvstore_daemon.meta.clients import Client, Clients
+from nvstore_daemon.meta.clients import Client, LiveClients
 from nvstore_daemon.meta.coalescing import Coalescer
 from nvstore_daemon.meta.committer import Committer
 from nvstore_daemon.meta.db import ranks, rounds, volumes
@@ -89,7 +89,7 @@ class _OpenRound:
 
 
 class RoundKeeper:
-    def __init__(self, clients: Clients, system: System, nursery: trio.Nursery) -> None:
+    def __init__(self, clients: LiveClients, system: System, nursery: trio.Nursery) -> None:
         self._clients = clients
         self._system = system
         self._nursery = nursery

@@ -30,7 +30,7 @@ from nvstore.protocol.tenants import CreateToken, Credit, Draw, GetUsage, Revoke
 from nvstore.rpc.client import Endpoint
 from nvstore.rpc.server import Call, Handler, Server
 from nvstore_daemon.meta import audit, own_devices, tenants
-from nvstore_daemon.meta.clients import Clients, Recall
+from nvstore_daemon.meta.clients import LiveClients, Recall
 from nvstore_daemon.meta.committer import Committer, Superseded
 from nvstore_daemon.meta.config import MetaConfig
 from nvstore_daemon.meta.coordinated_rounds import CoordinatedRounds
@@ -49,7 +49,7 @@ from nvstore_daemon.meta.lock_waits import LockWaits
 from nvstore_daemon.meta.login.handlers import Logins
 from nvstore_daemon.meta.members import Members
 from nvstore_daemon.meta.observer import Observer
-from nvstore_daemon.meta.operating import Operating
+from nvstore_daemon.meta.operating import OperatorRequests
 from nvstore_daemon.meta.ops import delegations, indexes, once, rounds, staging, tokens, usage
 from nvstore_daemon.meta.ops.steps import Unfinished
 from nvstore_daemon.meta.round_keeper import RoundKeeper
@@ -152,7 +152,7 @@ class _MetaServer:
         self._nursery = nursery
         self._endpoint = endpoint
         self.tenants = TenantTable(endpoint)
-        self._clients = Clients(nursery)
+        self._clients = LiveClients(nursery)
         self._rounds = RoundKeeper(self._clients, endpoint.system, nursery)
         self._lock_waits = LockWaits()
         self._liveness = Liveness(self._clients)
@@ -165,7 +165,7 @@ class _MetaServer:
         self._devices = DeviceTable(self._committer, endpoint.system)
         self._device_keys = DeviceKeys(endpoint, self._committer, epoch)
         self._observer = observer = Observer(db, endpoint.system, self, self._committer.health)
-        self._operating = Operating(config, endpoint, self._committer, observer, nursery)
+        self._operating = OperatorRequests(config, endpoint, self._committer, observer, nursery)
         self.members = Members(endpoint, self.tenants, self._devices, self._operating)
         self._logins = Logins(config.issuers, endpoint, self._committer, self._operating)
         self._indexes = Indexes(self._operating.context, endpoint, nursery)

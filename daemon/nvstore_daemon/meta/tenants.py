@@ -18,7 +18,7 @@ from nvstore.rpc.client import Endpoint
 from nvstore.rpc.gate import Pass
 from nvstore_daemon.meta.db import tokens, volumes
 from nvstore_daemon.meta.db.events import LayoutChanged, LimitsChanged, TokenChanged, Written
-from nvstore_daemon.meta.db.leases import Lease
+from nvstore_daemon.meta.db.leases import LeaseRow
 from nvstore_daemon.meta.db.tokens import Token
 from nvstore_daemon.meta.db.transaction import Transaction
 from nvstore_daemon.meta.db.volumes import VOLUMES
@@ -113,7 +113,7 @@ class TenantTable:
         return limits[1].take(1) if limits else 0.0
 
     def with_rights(
-        self, lease: Lease, found: DeviceMap, credentials: Mapping[DeviceId, int] = {}
+        self, lease: LeaseRow, found: DeviceMap, credentials: Mapping[DeviceId, int] = {}
     ) -> DeviceMap:
         """Add what this client may do on the devices."""
         token = self.token(lease.token)

@@ -19,7 +19,7 @@ from nvstore.protocol.nodes import DeviceOrders, DeviceReport, Drive, Heartbeat,
 from nvstore.rpc.client import Channel, Endpoint
 from nvstore_daemon.storage.config import WILDCARD_HOSTS, StorageConfig
 from nvstore_daemon.storage.confirmations import Confirmations
-from nvstore_daemon.storage.devices import Devices
+from nvstore_daemon.storage.devices import LocalDevices
 from nvstore_daemon.storage.store import Store
 from nvstore_daemon.storage.tenants import TenantAccess
 
@@ -84,7 +84,7 @@ class Agent:
         self,
         config: StorageConfig,
         endpoint: Endpoint,
-        devices: Devices,
+        devices: LocalDevices,
         tenants: TenantAccess,
         meta: Channel,
         port: int,

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
-from nvstore_daemon.storage.format.records import MAX_COPY_BLOCKS, Run
+from nvstore_daemon.storage.format.records import MAX_COPY_BLOCKS, BlockRun
 
 _LARGEST_CLASS = MAX_COPY_BLOCKS + 1
 """Every run at least this long can hold any copy, so all of them share one class."""
@@ -29,7 +29,7 @@ class Allocator:
         if position < blocks.stop:
             self._insert(position, blocks.stop)
 
-    def allocate(self, size_blocks: int) -> tuple[Run, ...]:
+    def allocate(self, size_blocks: int) -> tuple[BlockRun, ...]:
         assert size_blocks <= min(self.free_blocks, _LARGEST_CLASS)
         runs = []
         while size_blocks:
@@ -42,11 +42,11 @@ class Allocator:
             taken = min(size_blocks, end - start)
             if start + taken < end:
                 self._insert(start + taken, end)
-            runs.append(Run(start, taken))
+            runs.append(BlockRun(start, taken))
             size_blocks -= taken
         return tuple(runs)
 
-    def free(self, runs: Iterable[Run]) -> None:
+    def free(self, runs: Iterable[BlockRun]) -> None:
         for start, size_blocks in runs:
             end = start + size_blocks
             if end in self._ends_by_start:

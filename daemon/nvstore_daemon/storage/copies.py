@@ -8,9 +8,9 @@ from nvstore.base.checksum import BLOCK_BYTES, CHECKSUM_BYTES, block_checksums
 from nvstore.base.errors import Corrupt, InvalidArgument
 from nvstore.protocol.extents import RANGE, Put
 from nvstore_daemon.storage import _pieces
-from nvstore_daemon.storage.disk import PIECE, Disk, read_at_once
+from nvstore_daemon.storage.disk import PIECE, RawDisk, read_at_once
 from nvstore_daemon.storage.format.records import (
-    Run,
+    BlockRun,
     StoredCopy,
     pack_entry,
     summarize,
@@ -18,7 +18,7 @@ from nvstore_daemon.storage.format.records import (
 )
 
 
-class Piece(NamedTuple):
+class DiskPiece(NamedTuple):
     """Memory, and the block of the device where it starts."""
 
     block: int
@@ -45,22 +45,22 @@ class Arrival(NamedTuple):
         return self.copy.size_blocks + self.copy.checksum_blocks
 
 
-def pieces_to_write(copy: StoredCopy, checksums: bytes, data: memoryview) -> list[Piece]:
+def pieces_to_write(copy: StoredCopy, checksums: bytes, data: memoryview) -> list[DiskPiece]:
     pieces = _scatter(copy.runs, copy.checksum_blocks, data)
     if copy.checksum_blocks:
         block = aligned(BLOCK_BYTES)
         block[: len(checksums)] = checksums
-        pieces.insert(0, Piece(copy.runs[0].first_block, block))
+        pieces.insert(0, DiskPiece(copy.runs[0].first_block, block))
     return pieces
 
 
-def write_pieces(disk: Disk, pieces: Iterable[Piece]) -> None:
+def write_pieces(disk: RawDisk, pieces: Iterable[DiskPiece]) -> None:
     for block, buffers in _merge_neighbours(pieces):
         disk.write(block, buffers)
 
 
 def read_ranges(
-    disk: Disk, entries: list[bytes], known: list[bytes | None], ranges: bytes, into: memoryview
+    disk: RawDisk, entries: list[bytes], known: list[bytes | None], ranges: bytes, into: memoryview
 ) -> tuple[bytes, list[int]]:
     """Fill `into` with the blocks of the ranges, and return their stored checksums.
 
@@ -87,7 +87,7 @@ def read_ranges(
     return _pieces.checksums(entries, known, ranges), unknown
 
 
-def is_intact(disk: Disk, copy: StoredCopy) -> bool:
+def is_intact(disk: RawDisk, copy: StoredCopy) -> bool:
     data = aligned(copy.size_blocks * BLOCK_BYTES)
     try:
         checksums, _ = read_ranges(
@@ -98,25 +98,25 @@ def is_intact(disk: Disk, copy: StoredCopy) -> bool:
     return block_checksums([data], copy.extent, copy.shard) == checksums
 
 
-def _unpacked(pieces: bytes, first: memoryview, second: memoryview) -> Iterator[Piece]:
+def _unpacked(pieces: bytes, first: memoryview, second: memoryview) -> Iterator[DiskPiece]:
     for block, memory_block, size_blocks in PIECE.iter_unpack(pieces):
         start = memory_block * BLOCK_BYTES
         buffer = first[start:] if start < len(first) else second[start - len(first) :]
-        yield Piece(block, buffer[: size_blocks * BLOCK_BYTES])
+        yield DiskPiece(block, buffer[: size_blocks * BLOCK_BYTES])
 
 
-def _scatter(runs: Sequence[Run], skipped_blocks: int, buffer: memoryview) -> list[Piece]:
+def _scatter(runs: Sequence[BlockRun], skipped_blocks: int, buffer: memoryview) -> list[DiskPiece]:
     pieces = []
     for first_block, size_blocks in runs:
         if skipped_blocks < size_blocks and buffer:
             size_bytes = (size_blocks - skipped_blocks) * BLOCK_BYTES
-            pieces.append(Piece(first_block + skipped_blocks, buffer[:size_bytes]))
+            pieces.append(DiskPiece(first_block + skipped_blocks, buffer[:size_bytes]))
             buffer = buffer[size_bytes:]
         skipped_blocks = max(0, skipped_blocks - size_blocks)
     return pieces
 
 
-def _merge_neighbours(pieces: Iterable[Piece]) -> Iterator[tuple[int, list[memoryview]]]:
+def _merge_neighbours(pieces: Iterable[DiskPiece]) -> Iterator[tuple[int, list[memoryview]]]:
     start = end = 0
     buffers: list[memoryview] = []
     for block, buffer in pieces:

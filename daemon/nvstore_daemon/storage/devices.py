@@ -13,7 +13,7 @@ from nvstore.base.system import System
 from nvstore.base.units import format_size
 from nvstore.protocol.extents import DeviceId, format_device_id
 from nvstore.protocol.nodes import DeviceReport
-from nvstore_daemon.storage.disk import Disk
+from nvstore_daemon.storage.disk import RawDisk
 from nvstore_daemon.storage.format.superblock import Superblock, Unusable
 from nvstore_daemon.storage.index import read_superblock
 from nvstore_daemon.storage.recovery import recover
@@ -28,14 +28,14 @@ _SEAL_AFTER_S = 1.0
 class Encrypted:
     """A disk that `unlocking` makes a store of, once it has the key."""
 
-    disk: Disk
+    disk: RawDisk
     superblock: Superblock
     scope: trio.CancelScope = field(default_factory=trio.CancelScope)
     in_use: trio.Lock = field(default_factory=trio.Lock)
 
 
 @dataclass(slots=True)
-class Devices:
+class LocalDevices:
     stores: dict[DeviceId, Store] = field(default_factory=dict)
     refused: dict[DeviceId, DeviceReport] = field(default_factory=dict)
     drives: dict[str, tuple[str, str]] = field(default_factory=dict)
@@ -48,7 +48,7 @@ class Devices:
     wrapping: int = 0
     """From the latest orders."""
 
-    def refuse(self, disk: Disk, error: Unusable) -> None:
+    def refuse(self, disk: RawDisk, error: Unusable) -> None:
         assert error.device is not None
         report = DeviceReport(error.device, disk.name, 0, 0, 0, str(error))
         if report != self.refused.get(report.id):
@@ -95,7 +95,7 @@ class Devices:
 
 
 async def open_store(
-    disk: Disk, cluster_id: bytes, system: System, device_count: int, wrapped_key: bytes = b""
+    disk: RawDisk, cluster_id: bytes, system: System, device_count: int, wrapped_key: bytes = b""
 ) -> Store:
     """Recover one of a daemon's `device_count` devices, or raise Unusable."""
     index, allocator = await system.run_blocking(recover, disk, cluster_id, system, wrapped_key)
@@ -111,25 +111,25 @@ async def open_store(
     return store
 
 
-async def open_devices(disks: Sequence[Disk], cluster_id: bytes, system: System) -> Devices:
+async def open_devices(disks: Sequence[RawDisk], cluster_id: bytes, system: System) -> LocalDevices:
     """Encrypted ones are only identified. Raise DeviceFailed if none is a device at all."""
-    devices = Devices()
+    devices = LocalDevices()
     nameless: list[str] = []
 
-    def refuse(disk: Disk, error: Unusable) -> None:
+    def refuse(disk: RawDisk, error: Unusable) -> None:
         if error.device is None:
             nameless.append(f"cannot serve {disk.name}: {error}")
         else:
             devices.refuse(disk, error)
 
-    async def open_plain(disk: Disk) -> None:
+    async def open_plain(disk: RawDisk) -> None:
         try:
             store = await open_store(disk, cluster_id, system, len(disks))
             devices.stores[store.id] = store
         except Unusable as error:
             refuse(disk, error)
 
-    identified: list[tuple[Disk, Superblock]] = []
+    identified: list[tuple[RawDisk, Superblock]] = []
     for disk in disks:
         try:
             superblock, _ = await system.run_blocking(read_superblock, disk, cluster_id)

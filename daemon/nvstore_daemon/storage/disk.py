@@ -35,7 +35,7 @@ _idle_ciphertexts: deque[memoryview] = deque(maxlen=8)
 """The last one used is taken first, since it is still in the processor's cache."""
 
 
-class Disk(Protocol):
+class RawDisk(Protocol):
     """Buffers are whole blocks, aligned in memory. Failures are OSErrors.
 
     Any thread may call. A write is durable once a flush that began after it has returned; until
@@ -137,7 +137,7 @@ class EncryptedDisk:
     torn write mixes old and new just as on a plain disk, and the checksums above find damage.
     """
 
-    def __init__(self, raw: Disk, key: bytes, first_block: int) -> None:
+    def __init__(self, raw: RawDisk, key: bytes, first_block: int) -> None:
         self.name, self.size_blocks = raw.name, raw.size_blocks
         self.raw = raw
         self.cipher = _xts.Cipher(key)
@@ -180,13 +180,13 @@ class EncryptedDisk:
         return True
 
 
-def direct_access(disk: Disk) -> tuple[int, _xts.Cipher | None] | None:
+def direct_access(disk: RawDisk) -> tuple[int, _xts.Cipher | None] | None:
     """Return what C needs to read the disk by itself: a descriptor, and perhaps a cipher."""
     raw, cipher = (disk.raw, disk.cipher) if isinstance(disk, EncryptedDisk) else (disk, None)
     return (raw.descriptor, cipher) if isinstance(raw, DirectDisk) else None
 
 
-def read_at_once(disk: Disk, pieces: bytes, first: memoryview, second: memoryview) -> bool:
+def read_at_once(disk: RawDisk, pieces: bytes, first: memoryview, second: memoryview) -> bool:
     """Read many pieces in one system call. Their memory is one buffer and then the other.
 
     Return False if that fails in any way. Plain reads then find out why, or work where AIO is

@@ -19,8 +19,8 @@ from nvstore.base.text import printable
 from nvstore.rpc.client import Endpoint
 from nvstore_daemon.storage import drives
 from nvstore_daemon.storage.config import StorageConfig, read_devices, version_of
-from nvstore_daemon.storage.devices import Devices, open_devices
-from nvstore_daemon.storage.disk import DirectDisk, Disk
+from nvstore_daemon.storage.devices import LocalDevices, open_devices
+from nvstore_daemon.storage.disk import DirectDisk, RawDisk
 from nvstore_daemon.storage.index import read_superblock
 
 log = logging.getLogger(__name__)
@@ -28,9 +28,13 @@ log = logging.getLogger(__name__)
 _LOOK_EVERY_S = 1.0
 
 
-class Follower:
+class DriveFollower:
     def __init__(
-        self, config: StorageConfig, disks: Sequence[Disk], devices: Devices, endpoint: Endpoint
+        self,
+        config: StorageConfig,
+        disks: Sequence[RawDisk],
+        devices: LocalDevices,
+        endpoint: Endpoint,
     ) -> None:
         assert config.path
         self._config, self._path = config, config.path

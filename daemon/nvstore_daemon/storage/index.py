@@ -17,7 +17,7 @@ from nvstore.base.buffers import aligned
 from nvstore.base.checksum import BLOCK_BYTES
 from nvstore.base.system import System
 from nvstore.protocol.extents import Key
-from nvstore_daemon.storage.disk import Disk, EncryptedDisk
+from nvstore_daemon.storage.disk import EncryptedDisk, RawDisk
 from nvstore_daemon.storage.format import pages, records
 from nvstore_daemon.storage.format.superblock import (
     NONCE_BYTES,
@@ -34,7 +34,7 @@ _MIN_APPEND_PAGES = 4096
 
 
 @dataclass(slots=True)
-class Change:
+class IndexChange:
     """What one batch does, whole or not at all. Releases take effect before stores."""
 
     released: dict[Key, None] = field(default_factory=dict)
@@ -42,7 +42,7 @@ class Change:
     witness: int = 0
 
 
-def read_slots(disk: Disk) -> list[bytes]:
+def read_slots(disk: RawDisk) -> list[bytes]:
     """Return what lies where the superblocks belong, with zeros for what cannot be read."""
     slots = []
     for block in SLOT_BLOCKS:
@@ -53,7 +53,7 @@ def read_slots(disk: Disk) -> list[bytes]:
     return slots
 
 
-def read_superblock(disk: Disk, cluster_id: bytes) -> tuple[Superblock, int]:
+def read_superblock(disk: RawDisk, cluster_id: bytes) -> tuple[Superblock, int]:
     """Return the current superblock and the number of its slot, or raise Unusable."""
     superblock, slot = choose_superblock(read_slots(disk), cluster_id)
     if disk.size_blocks < superblock.size_blocks:
@@ -66,7 +66,9 @@ def read_superblock(disk: Disk, cluster_id: bytes) -> tuple[Superblock, int]:
 class Index:
     """One caller at a time may `write` and then `apply`. Others may read `entries` meanwhile."""
 
-    def __init__(self, disk: Disk, system: System, superblock: Superblock, slot: int = 0) -> None:
+    def __init__(
+        self, disk: RawDisk, system: System, superblock: Superblock, slot: int = 0
+    ) -> None:
         self.superblock = superblock
         self.entries: dict[Key, bytes] = {}
         self.witness = 0
@@ -112,7 +114,7 @@ class Index:
         """Even a small change may have to compact the log, which takes long."""
         return self._next_page + 2 > self.superblock.limit_pages
 
-    def write(self, change: Change) -> None:
+    def write(self, change: IndexChange) -> None:
         """Make `change` durable, and with it every write that has finished."""
         released = ((key, records.RELEASED) for key in change.released)
         packed = records.pack_records(itertools.chain(released, change.stored.items()))
@@ -123,14 +125,14 @@ class Index:
         self._next_page = self._write_batch(self.superblock, self._next_page, witness, packed)
         self._disk.flush()
 
-    def apply(self, change: Change) -> list[bytes]:
+    def apply(self, change: IndexChange) -> list[bytes]:
         """Follow a change that was written. Return the entries that it released."""
         released = [self.entries.pop(key) for key in change.released if key in self.entries]
         self.entries.update(change.stored)
         self.witness = max(self.witness, change.witness)
         return released
 
-    def compact(self, change: Change) -> None:
+    def compact(self, change: IndexChange) -> None:
         """Start a new log with a snapshot of the index as `change` will leave it."""
         superblock = dataclasses.replace(
             self.superblock,
@@ -170,7 +172,7 @@ class Index:
         buffer[: len(content)] = content
         self._disk.write(block, [buffer[: len(content)]])
 
-    def _read_pages(self) -> Iterator[pages.Page]:
+    def _read_pages(self) -> Iterator[pages.LogPage]:
         stamp, limit = self.superblock.stamp, self.superblock.limit_pages
         for first in range(0, limit, _BUFFER_PAGES):
             count = min(_BUFFER_PAGES, limit - first)

@@ -23,7 +23,7 @@ from nvstore.protocol.upkeep import (
     ListCopies,
 )
 from nvstore.rpc.server import Call
-from nvstore_daemon.storage.devices import Devices
+from nvstore_daemon.storage.devices import LocalDevices
 from nvstore_daemon.storage.format.records import MAX_COPY_BLOCKS
 from nvstore_daemon.storage.store import Store
 
@@ -33,7 +33,7 @@ _PACED_S = 15.0
 
 
 class Inspector:
-    def __init__(self, devices: Devices) -> None:
+    def __init__(self, devices: LocalDevices) -> None:
         self._devices = devices
         self._listings: dict[DeviceId, list[Key]] = {}
 

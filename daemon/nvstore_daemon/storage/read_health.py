@@ -11,7 +11,7 @@ It serves reads until the last step, because what it can still read may be the l
 from nvstore.base.buffers import aligned
 from nvstore.base.checksum import BLOCK_BYTES
 from nvstore.protocol.extents import Key
-from nvstore_daemon.storage.disk import Disk
+from nvstore_daemon.storage.disk import RawDisk
 
 _MOST_BAD_COPIES = 8
 _MOST_BAD_WRITES = 3
@@ -37,7 +37,7 @@ class ReadHealth:
         self._bad_writes += 1
 
 
-def can_read(disk: Disk, block: int) -> bool:
+def can_read(disk: RawDisk, block: int) -> bool:
     try:
         disk.read(block, [aligned(BLOCK_BYTES)])
     except OSError:

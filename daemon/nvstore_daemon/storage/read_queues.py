@@ -25,7 +25,7 @@ from nvstore.rpc.client import Endpoint
 from nvstore.rpc.server import STALL_S, Call, Tenant
 from nvstore.rpc.transport import Stream, TcpStream
 from nvstore_daemon.storage import _read_queues
-from nvstore_daemon.storage.devices import Devices
+from nvstore_daemon.storage.devices import LocalDevices
 from nvstore_daemon.storage.format.records import MAX_COPY_BLOCKS
 from nvstore_daemon.storage.store import Tables
 from nvstore_daemon.storage.tenants import TenantAccess
@@ -53,9 +53,13 @@ class _Queue(_read_queues.Queue):
         self.scope.deadline = trio.current_time() + STALL_S if stalled else math.inf
 
 
-class ReadQueues:
+class ServedReadQueues:
     def __init__(
-        self, endpoint: Endpoint, devices: Devices, tenants: TenantAccess, nursery: trio.Nursery
+        self,
+        endpoint: Endpoint,
+        devices: LocalDevices,
+        tenants: TenantAccess,
+        nursery: trio.Nursery,
     ) -> None:
         self._meter = endpoint.meter
         self._devices = devices

@@ -32,7 +32,7 @@ from nvstore.protocol.request import Done, Request
 from nvstore.protocol.upkeep import REPACK_KEYS, Rebuild, Recode, Repack, Repacked
 from nvstore.rpc.client import Channel, Endpoint
 from nvstore.rpc.server import Call
-from nvstore_daemon.storage.devices import Devices
+from nvstore_daemon.storage.devices import LocalDevices
 
 R = TypeVar("R")
 
@@ -102,7 +102,7 @@ class _Keys:
 
 class Rebuilder:
     def __init__(
-        self, endpoint: Endpoint, devices: Devices, meta: Channel, nursery: trio.Nursery
+        self, endpoint: Endpoint, devices: LocalDevices, meta: Channel, nursery: trio.Nursery
     ) -> None:
         self._devices = devices
         self._peers = _Peers(endpoint, meta, nursery)

@@ -18,7 +18,7 @@ from nvstore.base.system import System
 from nvstore.protocol.extents import DeviceId
 from nvstore_daemon.storage import copies
 from nvstore_daemon.storage.allocator import Allocator
-from nvstore_daemon.storage.disk import Disk, EncryptedDisk
+from nvstore_daemon.storage.disk import EncryptedDisk, RawDisk
 from nvstore_daemon.storage.format import records
 from nvstore_daemon.storage.format.superblock import (
     NONCE_BYTES,
@@ -26,12 +26,14 @@ from nvstore_daemon.storage.format.superblock import (
     Unusable,
     area_blocks_for,
 )
-from nvstore_daemon.storage.index import Change, Index, read_superblock
+from nvstore_daemon.storage.index import Index, IndexChange, read_superblock
 
 log = logging.getLogger(__name__)
 
 
-def initialize(disk: Disk, cluster_id: bytes, system: System, encrypt: bool = False) -> Superblock:
+def initialize(
+    disk: RawDisk, cluster_id: bytes, system: System, encrypt: bool = False
+) -> Superblock:
     """Make `disk` an empty device with a new id. The new nonce disowns any older log on it.
 
     An encrypted one gets its key, and so its first log, when it is first recovered.
@@ -46,12 +48,12 @@ def initialize(disk: Disk, cluster_id: bytes, system: System, encrypt: bool = Fa
     if encrypt:
         index.write_superblocks(superblock)
     else:
-        index.compact(Change())
+        index.compact(IndexChange())
     return index.superblock
 
 
 def recover(
-    disk: Disk, cluster_id: bytes, system: System, wrapped_key: bytes = b""
+    disk: RawDisk, cluster_id: bytes, system: System, wrapped_key: bytes = b""
 ) -> tuple[Index, Allocator]:
     """Raise Unusable, having written nothing, unless all of the index can be trusted.
 
@@ -71,7 +73,7 @@ def recover(
         # After a killed process, what was just read may be only in the drive's cache.
         disk.flush()
         # A new log, so that neither a torn batch's pages nor a dropped copy can come back.
-        index.compact(Change())
+        index.compact(IndexChange())
     except ValueError as error:
         problem = f"its index log is damaged: {error}; replace it"
         raise Unusable(problem).of(superblock.device) from None

@@ -33,13 +33,13 @@ from nvstore.rpc.server import Call, Handler, Server
 from nvstore_daemon.storage import _pieces, drives
 from nvstore_daemon.storage.agent import Agent
 from nvstore_daemon.storage.config import StorageConfig
-from nvstore_daemon.storage.devices import Devices, keep_sealed, open_devices
-from nvstore_daemon.storage.disk import DirectDisk, Disk
-from nvstore_daemon.storage.following import Follower
+from nvstore_daemon.storage.devices import LocalDevices, keep_sealed, open_devices
+from nvstore_daemon.storage.disk import DirectDisk, RawDisk
+from nvstore_daemon.storage.following import DriveFollower
 from nvstore_daemon.storage.format.records import MAX_COPY_BLOCKS, MAX_TAG
 from nvstore_daemon.storage.inspection import Inspector
 from nvstore_daemon.storage.monitoring import Monitor
-from nvstore_daemon.storage.read_queues import ReadQueues
+from nvstore_daemon.storage.read_queues import ServedReadQueues
 from nvstore_daemon.storage.rebuilding import Rebuilder
 from nvstore_daemon.storage.salvage import get_around_failures
 from nvstore_daemon.storage.store import Store
@@ -73,7 +73,7 @@ async def serve(
 async def serve_disks(
     config: StorageConfig,
     endpoint: Endpoint,
-    disks: Sequence[Disk],
+    disks: Sequence[RawDisk],
     *,
     task_status: trio.TaskStatus[Address] = trio.TASK_STATUS_IGNORED,
 ) -> None:
@@ -86,7 +86,7 @@ async def serve_disks(
             meta = Channel(endpoint, endpoint.cluster.meta, nursery)
             rebuilder, inspector = Rebuilder(endpoint, devices, meta, nursery), Inspector(devices)
             tenants = TenantAccess(endpoint)
-            queues = ReadQueues(endpoint, devices, tenants, nursery)
+            queues = ServedReadQueues(endpoint, devices, tenants, nursery)
             handlers: dict[type[Request[Any]], Handler] = {
                 Put: partial(_put, devices, tenants),
                 PutMany: partial(_put, devices, tenants),
@@ -119,7 +119,7 @@ async def serve_disks(
             for drive in devices.encrypted.values():
                 devices.on_encrypted(drive)
             if config.path:
-                follower = Follower(config, disks, devices, endpoint)
+                follower = DriveFollower(config, disks, devices, endpoint)
                 at_end.callback(follower.close)
                 nursery.start_soon(follower.run)
             log.info("node %s listens on %s", config.node, listener.address)
@@ -138,7 +138,9 @@ async def _in_turn(tenants: TenantAccess, read: Handler, call: Call, request: ob
         slots.release()
 
 
-async def _put(devices: Devices, tenants: TenantAccess, call: Call, request: Put | PutMany) -> Done:
+async def _put(
+    devices: LocalDevices, tenants: TenantAccess, call: Call, request: Put | PutMany
+) -> Done:
     puts = request.puts if isinstance(request, PutMany) else (request,)
     if len(puts) > MAX_PUTS or len({put.device for put in puts}) != 1:
         raise InvalidArgument(f"a request stores from 1 to {MAX_PUTS} copies, on one device")
@@ -166,7 +168,7 @@ def _check_put(request: Put, data: memoryview) -> None:
         raise InvalidArgument("a copy is one or more whole blocks, with a checksum for each")
 
 
-async def _get(devices: Devices, tenants: TenantAccess, call: Call, request: Get) -> Blocks:
+async def _get(devices: LocalDevices, tenants: TenantAccess, call: Call, request: Get) -> Blocks:
     _check_keys([request.key])
     first_block, size_blocks = request.first_block, request.block_count
     if not 0 <= first_block < first_block + size_blocks <= MAX_COPY_BLOCKS:
@@ -181,7 +183,7 @@ async def _get(devices: Devices, tenants: TenantAccess, call: Call, request: Get
 
 
 async def _get_many(
-    devices: Devices, tenants: TenantAccess, call: Call, request: GetMany
+    devices: LocalDevices, tenants: TenantAccess, call: Call, request: GetMany
 ) -> ManyBlocks:
     keys, ranges = request.keys, request.ranges
     size_blocks = _pieces.count_blocks(ranges, len(keys))

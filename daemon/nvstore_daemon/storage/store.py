@@ -30,11 +30,11 @@ from nvstore.protocol.upkeep import BACKUP_KEY_PREFIX
 from nvstore_daemon.storage import _xts, copies
 from nvstore_daemon.storage.allocator import Allocator
 from nvstore_daemon.storage.copies import Arrival
-from nvstore_daemon.storage.disk import Disk, direct_access
+from nvstore_daemon.storage.disk import RawDisk, direct_access
 from nvstore_daemon.storage.format import records
 from nvstore_daemon.storage.format.records import StoredCopy
 from nvstore_daemon.storage.format.superblock import SLOT_BLOCKS, Superblock
-from nvstore_daemon.storage.index import Change, Index
+from nvstore_daemon.storage.index import Index, IndexChange
 from nvstore_daemon.storage.read_health import ReadHealth, can_read
 
 log = logging.getLogger(__name__)
@@ -73,8 +73,8 @@ def capacity_bytes(superblock: Superblock) -> int:
 class _Group:
     """Changes that share one batch and one flush. The first caller to wait does the work."""
 
-    change: Change = field(default_factory=Change)
-    pieces: list[copies.Piece] = field(default_factory=list)
+    change: IndexChange = field(default_factory=IndexChange)
+    pieces: list[copies.DiskPiece] = field(default_factory=list)
     renews_index: bool = False
     has_leader: bool = False
     finished: trio.Event = field(default_factory=trio.Event)
@@ -83,7 +83,7 @@ class _Group:
 class Store:
     def __init__(
         self,
-        disk: Disk,
+        disk: RawDisk,
         system: System,
         index: Index,
         allocator: Allocator,
@@ -344,7 +344,7 @@ class Store:
         copies.write_pieces(self._disk, group.pieces)
         (self._index.compact if group.renews_index else self._index.write)(group.change)
 
-    def _apply(self, change: Change) -> None:
+    def _apply(self, change: IndexChange) -> None:
         assert self._index.entries.keys().isdisjoint(change.stored)  # Its blocks would leak.
         for entry in self._index.apply(change):
             self._checksums.pop(entry, None)

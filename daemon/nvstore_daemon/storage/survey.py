@@ -34,7 +34,7 @@ _GLANCE_S = 1.0
 
 
 @dataclass(frozen=True, slots=True)
-class Finding:
+class DriveSurvey:
     size_bytes: int = 0
     model: str = ""
     serial: str = ""
@@ -49,8 +49,8 @@ class Finding:
     """All that it holds is a format, whole or cut short, that no daemon has served."""
 
 
-def survey(path: Path, cluster_id: bytes) -> Finding:
-    found = Finding(0, *drives.identify(path)) if path.is_block_device() else Finding()
+def survey(path: Path, cluster_id: bytes) -> DriveSurvey:
+    found = DriveSurvey(0, *drives.identify(path)) if path.is_block_device() else DriveSurvey()
     try:
         with contextlib.closing(DirectDisk(path)) as disk:
             found = replace(found, size_bytes=disk.size_blocks * BLOCK_BYTES)
@@ -61,12 +61,12 @@ def survey(path: Path, cluster_id: bytes) -> Finding:
         return replace(found, problem=problem)
 
 
-def identify(path: Path, cluster_id: bytes) -> Finding:
+def identify(path: Path, cluster_id: bytes) -> DriveSurvey:
     """Say only which device it is, if any. This keeps no daemon from it."""
     with contextlib.suppress(OSError), contextlib.closing(DirectDisk(path, read_only=True)) as disk:
         superblock, _ = choose_superblock(read_slots(disk), cluster_id)
-        return Finding(device=superblock.device, encrypted=superblock.encrypted)
-    return Finding()
+        return DriveSurvey(device=superblock.device, encrypted=superblock.encrypted)
+    return DriveSurvey()
 
 
 def require_blank(path: Path, cluster_id: bytes) -> None:
@@ -116,7 +116,9 @@ def _leads_to(link: Path, number: int) -> bool:
     return status is not None and stat.S_ISBLK(status.st_mode) and status.st_rdev == number
 
 
-def _with_contents(found: Finding, disk: DirectDisk, path: Path, cluster_id: bytes) -> Finding:
+def _with_contents(
+    found: DriveSurvey, disk: DirectDisk, path: Path, cluster_id: bytes
+) -> DriveSurvey:
     contents = signatures.describe_contents(disk, path, cluster_id) or ""
     with contextlib.suppress(Unusable):
         superblock, _ = choose_superblock(read_slots(disk), cluster_id)

@@ -15,7 +15,7 @@ from nvstore.protocol.device_keys import UnlockDevice, Unlocked
 from nvstore.protocol.extents import DeviceId
 from nvstore.protocol.limits import HEARTBEAT_INTERVAL_S
 from nvstore.rpc.client import Channel, Endpoint
-from nvstore_daemon.storage.devices import Devices, Encrypted, open_store
+from nvstore_daemon.storage.devices import Encrypted, LocalDevices, open_store
 from nvstore_daemon.storage.disk import EncryptedDisk
 from nvstore_daemon.storage.format.superblock import FIRST_LOG_BLOCK, Unusable
 from nvstore_daemon.storage.store import Store
@@ -27,7 +27,7 @@ _AFTER_REFUSAL_S = 5.0
 
 
 class Unlocker:
-    def __init__(self, endpoint: Endpoint, devices: Devices, meta: Channel) -> None:
+    def __init__(self, endpoint: Endpoint, devices: LocalDevices, meta: Channel) -> None:
         self._endpoint = endpoint
         self._devices = devices
         self._meta = meta

@@ -7,7 +7,7 @@ import pytest
 
 from nvstore import NewFile
 from nvstore.api.places import Place
-from nvstore_client.copy.engine import Copy
+from nvstore_client.copy.engine import Copier
 from nvstore_client.copy.mounted import Bypass
 from nvstore_client.copy.trees import LocalTree, Trees
 from tests.acls import DEFAULT, acl
@@ -29,7 +29,7 @@ def tree(tmp_path):
 
 def copy_in_here(source, destination, through_mount):
     with Trees() as trees:
-        copy = Copy(trees, LocalTree() if through_mount else trees.of(Place(None, "")))
+        copy = Copier(trees, LocalTree() if through_mount else trees.of(Place(None, "")))
         copy.add(Place(None, str(source)), Place(None, str(destination)))
         copy.run()
 

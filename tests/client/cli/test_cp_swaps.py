@@ -7,7 +7,7 @@ from contextlib import suppress
 import pytest
 
 from nvstore.api.places import Place
-from nvstore_client.copy.engine import Copy
+from nvstore_client.copy.engine import Copier
 from nvstore_client.copy.trees import LocalTree, Trees
 from tests.rig import require
 
@@ -43,7 +43,7 @@ def test_a_directory_swapped_for_a_symlink_leads_nowhere(volume, tmp_path, local
         tree.symlink("../others", f"{top}/copy/sub")
 
     sources = Interrupted(swap)
-    copy = Copy(sources, tree)
+    copy = Copier(sources, tree)
     copy.add(Place(None, str(tmp_path / "source")), Place(None, f"{top}/copy"))
     with suppress(OSError):
         copy.run()
@@ -84,7 +84,7 @@ def test_a_source_swapped_for_a_symlink_gives_no_other_file_away(
         tree.chown(f"{top}/{name}", uid, uid, follow_symlinks=False)
 
     def listed():
-        copy = Copy(Trees(), LocalTree())
+        copy = Copier(Trees(), LocalTree())
         source = Place(None if local else volume.name, f"{top}/source")
         copy.add(source, Place(None, str(tmp_path / "copy")))
         return copy

@@ -14,9 +14,9 @@ from nvstore.base.cluster_file import ClusterFile
 from nvstore.protocol.nodes import DeviceMode
 from nvstore_client.joining.changes import Changes, require_removed
 from nvstore_client.joining.drives import Action
-from nvstore_client.joining.join import Join, Options
-from nvstore_client.joining.node import Node
-from nvstore_client.joining.server import Server
+from nvstore_client.joining.join import HostJoin, Options
+from nvstore_client.joining.node import LocalNode
+from nvstore_client.joining.server import ServerView
 from tests.rig import eventually, kill
 
 
@@ -27,7 +27,7 @@ def listed(config):
 def join(site, *names, encrypt=None):
     options = Options(list(map(site.drive, names)), encrypt=encrypt, name="new", daemons=1)
     options = dataclasses.replace(options, listen=Address("127.0.0.1", 0), output=site.directory)
-    Join(site.invite(), options).run()
+    HostJoin(site.invite(), options).run()
     return site.directory / "storage.toml"
 
 
@@ -57,7 +57,7 @@ def test_a_joined_host_adds_and_replaces_encrypted_drives_under_reads(site):
     assert listed(site.directory / "storage.toml") == ["b", "c"]
     assert daemon.poll() is None
     assert (site.cluster.directory / "joined.log").read_text().count("/b is device") == 1
-    changes = Changes(Node.find(site.directory))
+    changes = Changes(LocalNode.find(site.directory))
     with pytest.raises(nvstore.Error, match="not blank"):  # It is released, and was served.
         changes.choose([site.top / "a"], force=False, encrypt=None)
     with pytest.raises(nvstore.Error, match="is to be replaced"):
@@ -69,9 +69,9 @@ def test_a_joined_host_adds_and_replaces_encrypted_drives_under_reads(site):
     credential = ClusterFile.load(site.directory / "credential/node.toml")
     (foreign,) = site.await_devices("node1.img", node="node1").values()
     with pytest.raises(nvstore.NotFound):
-        Server(credential, "new").retire(foreign, print)
+        ServerView(credential, "new").retire(foreign, print)
     with pytest.raises(nvstore.AccessDenied):
-        Server(credential, "node1").retire(foreign, print)
+        ServerView(credential, "node1").retire(foreign, print)
     eventually(lambda: not site.admin.status().degraded_extents, 60)
     site.cluster.kill("node1")
     with pytest.raises(nvstore.Error, match="not a removed device of this node"):
@@ -125,7 +125,7 @@ def test_an_add_and_a_replacement_that_are_killed_go_on(site):
     site.start()
     site.await_devices("c", "d")
     eventually(lambda: "released" in (site.cluster.directory / "joined.log").read_text(), 60)
-    changes = Changes(Node.find(site.directory))
+    changes = Changes(LocalNode.find(site.directory))
     dead = changes.find(str(a := site.top / "a"), a)
     changes.add([changes.choose_for(dead, a, False, None)], None, dead)  # It gets no further.
     site.await_devices("a", "c", "d")
@@ -147,7 +147,7 @@ def test_a_drive_that_took_the_name_of_a_dead_one_stays_listed(site, monkeypatch
     (site.top / "b").rename(site.top / "a")  # As the kernel numbers them at the next boot.
     site.drive("b")
     eventually(lambda: not site.devices(), 60)
-    changes = Changes(Node.find(site.directory))
+    changes = Changes(LocalNode.find(site.directory))
     with pytest.raises(nvstore.Error, match="give the id"):
         changes.find(str(site.top / "a"), site.top / "b")
     with pytest.raises(nvstore.Error, match="is not encrypted"):
@@ -165,7 +165,7 @@ def test_a_drive_that_took_the_name_of_a_dead_one_stays_listed(site, monkeypatch
 
 def test_an_encrypted_node_stays_so_and_keeps_its_drives_through_a_mistaken_config(site):
     config, log = join(site, "a", encrypt=True), site.cluster.directory / "joined.log"
-    (new,) = Changes(Node.find(site.directory)).choose([site.drive("b")], False, None)
+    (new,) = Changes(LocalNode.find(site.directory)).choose([site.drive("b")], False, None)
     assert new.encrypted  # Though the server has yet to hear of `a`.
     site.start()
     site.await_devices("a")

@@ -10,7 +10,7 @@ import nvstore
 from nvstore.base.address import Address
 from nvstore.base.cluster_file import ClusterFile
 from nvstore_client.joining.drives import Action
-from nvstore_client.joining.join import Join, Options
+from nvstore_client.joining.join import HostJoin, Options
 from tests.rig import eventually, kill
 
 
@@ -69,11 +69,11 @@ def test_a_refusal_is_one_line_and_changes_nothing(site, taken_port):
         (invitation, {"devices": []}, "--device"),
     ):
         with pytest.raises(nvstore.Error, match=cause):
-            Join(file, options(site, blank, **bad))
+            HostJoin(file, options(site, blank, **bad))
 
     def is_refused():
         try:
-            Join(expired, options(site, blank))
+            HostJoin(expired, options(site, blank))
         except nvstore.Error as error:
             return "expired" in str(error)
 
@@ -83,19 +83,21 @@ def test_a_refusal_is_one_line_and_changes_nothing(site, taken_port):
     assert [node.name for node in site.admin.nodes()] == ["node1"]
 
     # A drive that stops being blank while the operator thinks is not formatted.
-    joiner = Join(invitation, options(site, blank))
+    joiner = HostJoin(invitation, options(site, blank))
     blank.write_bytes(before)
     with pytest.raises(nvstore.Error, match="holds other data now"):
         joiner.run()
     assert blank.read_bytes() == before
     with pytest.raises(nvstore.Error, match="has been used"):
-        Join(invitation, options(site, used, name="other", output=site.top / "other", force=True))
+        HostJoin(
+            invitation, options(site, used, name="other", output=site.top / "other", force=True)
+        )
     with pytest.raises(nvstore.Error, match="holds node 'new'"):
-        Join(invitation, options(site, used, name="other", force=True))
-    (config,) = Join(invitation, options(site, used, force=True)).run()
+        HostJoin(invitation, options(site, used, name="other", force=True))
+    (config,) = HostJoin(invitation, options(site, used, force=True)).run()
     assert config.devices == [used]
     with pytest.raises(nvstore.Error, match="is not encrypted"):  # --encrypt comes too late.
-        Join(invitation, options(site, used, encrypt=True))
+        HostJoin(invitation, options(site, used, encrypt=True))
 
 
 def test_a_node_moves_from_the_shared_key_and_then_to_a_fresh_host_with_its_data(site):
@@ -118,7 +120,7 @@ def test_a_node_moves_from_the_shared_key_and_then_to_a_fresh_host_with_its_data
     kill(daemon.pid)
     site.directory = site.top / "afresh"
     again = options(site, drive, name=None, force=True)
-    joiner = Join(site.invite(node="node1"), again)
+    joiner = HostJoin(site.invite(node="node1"), again)
     assert [one.action for one in joiner.drives] == [Action.KEEP]
     joiner.run()
     assert tomllib.loads((site.directory / "storage.toml").read_text())["node"] == "node1"

@@ -40,7 +40,7 @@ def test_a_start_waits_for_a_first_heartbeat_and_needs_no_server(monkeypatch, la
             raise answer
         return answer
 
-    monkeypatch.setattr(server.Server, "devices", devices)
+    monkeypatch.setattr(server.ServerView, "devices", devices)
     monkeypatch.setattr(server, "_FIRST_ANSWER_S", 600)
-    server.Server(None, "node").await_any()
+    server.ServerView(None, "node").await_any()
     assert not answers

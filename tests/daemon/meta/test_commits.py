@@ -9,7 +9,7 @@ from nvstore.base.errors import AlreadyExists, InvalidArgument, LeaseEnded, Misp
 from nvstore.extents.put import store
 from nvstore.protocol.extents import Extent, Put
 from nvstore.protocol.files import Commit, Create, Rename
-from nvstore.protocol.frames import Origin
+from nvstore.protocol.frames import RequestOrigin
 from nvstore.protocol.layout import Layout
 from nvstore.protocol.leases import CloseLease, OpenLease
 from nvstore.protocol.limits import ROOT_INODE
@@ -78,7 +78,7 @@ async def test_what_a_dead_client_stored_is_collected_when_its_lease_ends(sim):
     await sim.kill(client.name)
     await sim.until(lambda: not sim.stored_keys())
     with pytest.raises(LeaseEnded):
-        await sim.channel().call(commit, Origin(client.fs.lease.granted.lease, 99))
+        await sim.channel().call(commit, RequestOrigin(client.fs.lease.granted.lease, 99))
 
 
 @simulated
@@ -146,13 +146,13 @@ async def test_outcomes_are_pruned_below_the_watermark_and_those_requests_refuse
     channel = sim.channel()
     lease = (await channel.call(OpenLease(VOLUME, "", "host", 1, "", 60))).lease
     for sequence in range(1, 201):
-        await channel.call(creating(b"%d" % sequence), Origin(lease, sequence, sequence))
+        await channel.call(creating(b"%d" % sequence), RequestOrigin(lease, sequence, sequence))
     assert sim.count(f"outcomes WHERE lease = {lease}") < 50
     await sim.restart("meta")
     await trio.sleep(0.1)
     with pytest.raises(InvalidArgument, match="answered before"):
-        await channel.call(creating(b"again"), Origin(lease, 1, 1))
-    await channel.call(CloseLease(), Origin(lease))
+        await channel.call(creating(b"again"), RequestOrigin(lease, 1, 1))
+    await channel.call(CloseLease(), RequestOrigin(lease))
     assert not sim.count(f"outcomes WHERE lease = {lease}")
 
 

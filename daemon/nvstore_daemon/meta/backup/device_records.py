@@ -17,7 +17,7 @@ from nvstore.protocol.extents import DeviceId, ExtentId, Get, Put, digest_of
 from nvstore.protocol.request import Request
 from nvstore.protocol.upkeep import Check, Expected, ListBackupKeys
 from nvstore_daemon.meta.backup import records
-from nvstore_daemon.meta.backup.records import Kind, Name
+from nvstore_daemon.meta.backup.records import Name, RecordKind
 
 R = TypeVar("R")
 
@@ -74,7 +74,7 @@ class DeviceRecords:
         self._last_number = max(now_ns, self._last_number + 1)
         return self._last_number
 
-    def names(self, kind: Kind) -> list[Name]:
+    def names(self, kind: RecordKind) -> list[Name]:
         """Newest first."""
         found = {name for names in self.held.values() for name in names if name.kind == kind}
         return sorted(found, reverse=True)

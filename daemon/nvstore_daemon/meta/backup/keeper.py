@@ -21,7 +21,7 @@ from nvstore.protocol.operating import Backup
 from nvstore_daemon.meta.backup import records
 from nvstore_daemon.meta.backup.ledger import LedgerKeeper
 from nvstore_daemon.meta.backup.record_store import RecordStore
-from nvstore_daemon.meta.backup.records import Kind, Manifest, Name
+from nvstore_daemon.meta.backup.records import BackupManifest, Name, RecordKind
 from nvstore_daemon.meta.backup.taking import Taker, is_worth_keeping
 from nvstore_daemon.meta.backup.yielding import Yielder
 from nvstore_daemon.meta.db import backups
@@ -42,7 +42,7 @@ _AFTER_FAILURE = (10.0, 2)
 @dataclass(frozen=True, slots=True)
 class _Known:
     name: Name
-    manifest: Manifest
+    manifest: BackupManifest
     key: bytes
     """The newest cluster key that opens it."""
 
@@ -133,7 +133,9 @@ class DeviceBackups:
     async def _survey(self, max_age_s: float = 1.0) -> None:
         await self._record_store.survey(max_age_s)
         on_devices = self._record_store.on_devices
-        names = [n for n in on_devices.names(Kind.MANIFEST) if on_devices.holders(n, *n.pieces)]
+        names = [
+            n for n in on_devices.names(RecordKind.MANIFEST) if on_devices.holders(n, *n.pieces)
+        ]
         self._opened = {
             n: self._opened[n] if n in self._opened else await self._open(n) for n in names
         }
@@ -217,16 +219,16 @@ class DeviceBackups:
                 )
             return left
 
-        name = Name(Kind.PIECE, number)
+        name = Name(RecordKind.PIECE, number)
         with path.open("rb") as file:
             while piece := await system.run_blocking(_next_piece, file, secret, name):
                 targets = await write(name, piece, targets)
                 name = name._replace(part=name.part + 1)
         if await self._context.committer.read(alarm.is_on):
             raise Busy("the deletion alarm is on")
-        manifest = Manifest(hold, taken_ns, secret, store.nodes_up)
+        manifest = BackupManifest(hold, taken_ns, secret, store.nodes_up)
         sealed = records.seal_manifest(manifest, self._credentials.current().keys, system)
-        await write(name._replace(kind=Kind.MANIFEST), sealed, targets)
+        await write(name._replace(kind=RecordKind.MANIFEST), sealed, targets)
 
     async def _discard_old(self) -> None:
         """One whose hold has ended is of no use beside a newer one."""
@@ -241,7 +243,7 @@ class DeviceBackups:
 
         def is_unwanted(name: Name) -> bool:
             replaced = name.number < newest and name.number not in kept
-            return name.kind in (Kind.PIECE, Kind.MANIFEST) and (
+            return name.kind in (RecordKind.PIECE, RecordKind.MANIFEST) and (
                 replaced or name.number in self._failed_numbers
             )
 

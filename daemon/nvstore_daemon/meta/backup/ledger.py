@@ -18,7 +18,7 @@ from nvstore.protocol.tenants import RevokeToken
 from nvstore_daemon.meta.backup import records
 from nvstore_daemon.meta.backup.device_records import DeviceRecords
 from nvstore_daemon.meta.backup.record_store import RecordStore
-from nvstore_daemon.meta.backup.records import Kind, Ledger, Name
+from nvstore_daemon.meta.backup.records import Ledger, Name, RecordKind
 from nvstore_daemon.meta.db import backups
 from nvstore_daemon.meta.db import tokens as token_rows
 from nvstore_daemon.meta.db.transaction import Transaction
@@ -109,7 +109,7 @@ class LedgerKeeper:
     async def gather(self) -> None:
         """Merge the ledgers that the last survey found."""
         on_devices = self._record_store.on_devices
-        for name in on_devices.names(Kind.LEDGER):
+        for name in on_devices.names(RecordKind.LEDGER):
             if name not in self._merged:
                 found = await read_ledger(on_devices, name, self._credentials.current().keys)
                 self._merged.add(name)
@@ -125,7 +125,9 @@ class LedgerKeeper:
             keys, newest = self._credentials.current().keys, self._newest
             again = newest and (self._has_new_key or store.could_spread_further(newest))
             if known != self._stored or again:
-                name = Name(Kind.LEDGER, store.on_devices.new_number(self._context.system.now_ns()))
+                name = Name(
+                    RecordKind.LEDGER, store.on_devices.new_number(self._context.system.now_ns())
+                )
                 self._merged.add(name)
                 targets = await store.choose(name.number % (1 << 20))
                 content = records.sign_ledger(known, keys)

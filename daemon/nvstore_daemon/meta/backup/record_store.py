@@ -56,7 +56,7 @@ class RecordStore:
         usable, chosen = self._usable(), list[Device]()
         for candidates in (self._without_faults(usable), usable):
             lacking = self._wanted_nodes - len(chosen)
-            chosen += placement.Table(candidates).choose(lacking, turn, chosen)
+            chosen += placement.PlacementTable(candidates).choose(lacking, turn, chosen)
         return [device.id for device in chosen]
 
     def avoid(self, devices: Iterable[DeviceId]) -> None:

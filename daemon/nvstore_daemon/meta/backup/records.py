@@ -33,7 +33,7 @@ _KEY = struct.Struct(">3sBQI")
 _LENGTH = struct.Struct("<I")
 
 
-class Kind(enum.IntEnum):
+class RecordKind(enum.IntEnum):
     PIECE = 1
     MANIFEST = 2
     LEDGER = 3
@@ -58,11 +58,11 @@ class Name(NamedTuple):
     @property
     def pieces(self) -> list["Name"]:
         """Those of a manifest."""
-        return [Name(Kind.PIECE, self.number, part) for part in range(self.part)]
+        return [Name(RecordKind.PIECE, self.number, part) for part in range(self.part)]
 
 
 @record
-class Manifest:
+class BackupManifest:
     """Stored after the pieces, and sealed with the cluster key."""
 
     hold: int
@@ -103,17 +103,17 @@ def unframe(blocks: memoryview) -> bytes:
     return bytes(blocks[_LENGTH.size :][: _LENGTH.unpack_from(blocks)[0]])
 
 
-def seal_manifest(manifest: Manifest, keys: Sequence[bytes], system: System) -> bytes:
+def seal_manifest(manifest: BackupManifest, keys: Sequence[bytes], system: System) -> bytes:
     return codec.encode(_Sealed(sealing.seal(keys, codec.encode(manifest), system)))
 
 
-def open_manifest(content: bytes, keys: Sequence[bytes]) -> Manifest:
+def open_manifest(content: bytes, keys: Sequence[bytes]) -> BackupManifest:
     """Raise WrongKey if it was sealed with none of these."""
     try:
         sealed = codec.decode(_Sealed, content)
     except ProtocolError:
         raise Corrupt("a device holds something else in place of its manifest") from None
-    return codec.decode(Manifest, sealing.unseal(keys, sealed.versions))
+    return codec.decode(BackupManifest, sealing.unseal(keys, sealed.versions))
 
 
 def sign_ledger(ledger: Ledger, keys: Sequence[bytes]) -> bytes:

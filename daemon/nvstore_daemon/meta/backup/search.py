@@ -27,7 +27,7 @@ from nvstore.rpc.gate import Pass
 from nvstore.rpc.server import Call, Server
 from nvstore_daemon.meta.backup import ledger, records
 from nvstore_daemon.meta.backup.device_records import DeviceRecords
-from nvstore_daemon.meta.backup.records import Kind, Ledger, Manifest, Name
+from nvstore_daemon.meta.backup.records import BackupManifest, Ledger, Name, RecordKind
 from nvstore_daemon.meta.ops import wrapping
 
 R = TypeVar("R")
@@ -97,7 +97,7 @@ class Search:
                 break
             if trio.current_time() - self._last_newcomer_at > _LULL_S and await self._has_all():
                 break
-        if self.locked and not self.on_devices.names(Kind.MANIFEST):
+        if self.locked and not self.on_devices.names(RecordKind.MANIFEST):
             raise NotFound(f"no backup can be read, and {min(self.locked.values())}")
         if not self._callers:
             addresses = " or ".join(map(str, self._endpoint.cluster.meta))
@@ -105,24 +105,24 @@ class Search:
                 f"no storage daemon has called {listen}; start them, and run this on the host that"
                 f" they reach as {addresses}, with their cluster file"
             )
-        if not self.on_devices.names(Kind.MANIFEST):
+        if not self.on_devices.names(RecordKind.MANIFEST):
             cause = "".join(f"; {error}" for error in list(failures.values())[:1])
             raise NotFound(
                 f"there is no backup on the {len(self.nodes)} nodes that answered; start the other"
                 f" storage daemons, or restore a file{cause}"
             )
 
-    async def manifest(self, name: Name) -> Manifest:
+    async def manifest(self, name: Name) -> BackupManifest:
         opened = partial(records.open_manifest, keys=self._endpoint.cluster.keys)
         return opened(await self.on_devices.read(name, opened))
 
     async def ledger(self) -> Ledger:
         known, keys = Ledger(), self._endpoint.cluster.keys
-        for name in self.on_devices.names(Kind.LEDGER):
+        for name in self.on_devices.names(RecordKind.LEDGER):
             known = ledger.merge(await ledger.read_ledger(self.on_devices, name, keys), known)
         return known
 
-    async def download(self, name: Name, manifest: Manifest, path: Path) -> None:
+    async def download(self, name: Name, manifest: BackupManifest, path: Path) -> None:
         """Each piece comes from whichever device has it intact."""
         with path.open("wb") as file:
             for piece in name.pieces:
@@ -175,7 +175,7 @@ class Search:
         return Unlocked(plain.key, request.wrapped_key)
 
     async def _has_all(self) -> bool:
-        for name in self.on_devices.names(Kind.MANIFEST):
+        for name in self.on_devices.names(RecordKind.MANIFEST):
             with contextlib.suppress(Error):
                 return self.nodes.issuperset((await self.manifest(name)).nodes)
         return False

@@ -14,15 +14,15 @@ from collections.abc import Sequence
 import msgpack
 
 from nvstore.protocol.limits import WINDOW_BYTES
-from nvstore.protocol.mirrors import Kind
+from nvstore.protocol.mirrors import PageKind
 from nvstore.protocol.slices import window_start
 from nvstore_daemon.meta.db import mirrors
 from nvstore_daemon.meta.db.database import Row, value
 from nvstore_daemon.meta.db.schema import LIVE
 from nvstore_daemon.meta.db.transaction import Transaction
 
-KINDS = {kind.name.lower(): int(kind) for kind in Kind if kind < Kind.DATA} | dict.fromkeys(
-    ("slices", "long_slices"), int(Kind.DATA)
+KINDS = {kind.name.lower(): int(kind) for kind in PageKind if kind < PageKind.DATA} | dict.fromkeys(
+    ("slices", "long_slices"), int(PageKind.DATA)
 )
 """Of each versioned table."""
 
@@ -39,13 +39,13 @@ _NOTE = (
 def note(tx: Transaction, table: str, rows: Sequence[Row]) -> None:
     """Each row starts with its key. In a slice the length follows."""
     kind, volume = KINDS[table], tx.volume
-    if kind == Kind.DATA:
+    if kind == PageKind.DATA:
         keys = {
             (row[0], b"", window_start(row[1]), window_start(row[1] + row[2] - 1) + WINDOW_BYTES)
             for row in rows
         }
     else:
-        named = kind in (Kind.ENTRIES, Kind.XATTRS)
+        named = kind in (PageKind.ENTRIES, PageKind.XATTRS)
         keys = {(row[0], row[1] if named else b"", 0, 0) for row in rows}
     if keys:
         tx.db.run_many(_NOTE, [(volume.id, kind, *key, volume.generation) for key in sorted(keys)])

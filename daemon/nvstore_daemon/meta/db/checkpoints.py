@@ -28,7 +28,7 @@ class Phase(enum.StrEnum):
 
 
 @dataclasses.dataclass(slots=True)
-class Checkpoint:
+class CheckpointRecord:
     inode: int
     phase: str
     parent: int
@@ -53,11 +53,11 @@ class Checkpoint:
         )
 
 
-def select(tx: Transaction, where: str, *parameters: object) -> list[Checkpoint]:
-    return [Checkpoint(*row) for row in CHECKPOINTS.select(tx, where, *parameters)]
+def select(tx: Transaction, where: str, *parameters: object) -> list[CheckpointRecord]:
+    return [CheckpointRecord(*row) for row in CHECKPOINTS.select(tx, where, *parameters)]
 
 
-def around(tx: Transaction, attr: Attr) -> Checkpoint | None:
+def around(tx: Transaction, attr: Attr) -> CheckpointRecord | None:
     """Return the checkpoint that an inode is in, or is the top of."""
     found = select(tx, "inode = ?", attr.round) if attr.round else []
     return found[0] if found else None
@@ -68,16 +68,16 @@ def is_staging(tx: Transaction, round_id: int) -> bool:
     return bool(round_id) and value(tx.db, query, *tx.view, round_id) == Phase.STAGING
 
 
-def topped_by(tx: Transaction, attr: Attr) -> Checkpoint | None:
+def topped_by(tx: Transaction, attr: Attr) -> CheckpointRecord | None:
     return around(tx, attr) if attr.round == attr.inode else None
 
 
-def newest_first(tx: Transaction, parent: int, before: int, limit: int) -> list[Checkpoint]:
+def newest_first(tx: Transaction, parent: int, before: int, limit: int) -> list[CheckpointRecord]:
     where = "parent = ? AND sequence < ? AND phase = 'published' ORDER BY sequence DESC LIMIT ?"
     return select(tx, where, parent, before or (1 << 63) - 1, limit)
 
 
-def save(tx: Transaction, checkpoint: Checkpoint) -> None:
+def save(tx: Transaction, checkpoint: CheckpointRecord) -> None:
     CHECKPOINTS.put(tx, [dataclasses.astuple(checkpoint)])
 
 
@@ -95,7 +95,7 @@ def require_unsealed(tx: Transaction, attr: Attr) -> int:
     raise Sealed(f"the round of checkpoint {quoted(checkpoint.name)} was aborted")
 
 
-def require_unpinned(checkpoint: Checkpoint) -> None:
+def require_unpinned(checkpoint: CheckpointRecord) -> None:
     if checkpoint.pinned:
         raise Sealed(
             f"checkpoint {quoted(checkpoint.name)} is pinned; run `nvstore checkpoint unpin` first"
@@ -112,7 +112,7 @@ def withdraw(tx: Transaction, attr: Attr) -> None:
         require_unsealed(tx, attr)
 
 
-def staged_in(tx: Transaction, parent: int) -> list[Checkpoint]:
+def staged_in(tx: Transaction, parent: int) -> list[CheckpointRecord]:
     return select(tx, "parent = ? AND sequence = 0 AND phase = 'staging'", parent)
 
 
@@ -120,9 +120,9 @@ def any_staged_in(tx: Transaction, parent: int) -> bool:
     return bool(select(tx, "parent = ? AND sequence = 0 AND phase = 'staging' LIMIT 1", parent))
 
 
-def some_staged(tx: Transaction, limit: int) -> list[Checkpoint]:
+def some_staged(tx: Transaction, limit: int) -> list[CheckpointRecord]:
     return select(tx, "phase = 'staging' LIMIT ?", limit)
 
 
-def unheld_expired(tx: Transaction) -> list[Checkpoint]:
+def unheld_expired(tx: Transaction) -> list[CheckpointRecord]:
     return select(tx, f"phase = 'expired' AND {UNHELD.format(row='checkpoints')} LIMIT 256")

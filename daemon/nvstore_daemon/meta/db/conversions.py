@@ -10,7 +10,7 @@ from nvstore.protocol.layout import Layout
 from nvstore.protocol.runs import RUN_ID_BYTES, extent_id
 from nvstore_daemon.meta.db.database import Database, all_in, value
 from nvstore_daemon.meta.db.rows import Table
-from nvstore_daemon.meta.db.volumes import VOLUMES, Volume
+from nvstore_daemon.meta.db.volumes import VOLUMES, VolumeRow
 
 
 class Stage(enum.IntEnum):
@@ -45,7 +45,7 @@ def changes(db: Database) -> int:
     return value(db, "SELECT changes FROM layout_changes") or 0
 
 
-def note_change(db: Database, volume: Volume) -> None:
+def note_change(db: Database, volume: VolumeRow) -> None:
     """While it still has its old layout."""
     if not db.run("UPDATE layout_changes SET changes = changes + 1"):
         db.run("INSERT INTO layout_changes VALUES (1)")
@@ -150,7 +150,7 @@ def take_held_back_by(db: Database, sharer: int) -> list[int]:
     return [volume for (volume,) in rows]
 
 
-def users_of(db: Database, ids: Collection[ExtentId]) -> dict[ExtentId, list[Volume]]:
+def users_of(db: Database, ids: Collection[ExtentId]) -> dict[ExtentId, list[VolumeRow]]:
     """The volumes that use each extent, or are being cloned from one that does, strongest first.
 
     Every clone adds its own rows, so this has no bound, and is not for the committer.

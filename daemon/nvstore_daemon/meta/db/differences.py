@@ -24,7 +24,7 @@ TABLES: tuple[tuple[VersionedTable, type], ...] = (
     (versioned.ORPHANS, Orphan),
     (versioned.TRUNCATIONS, Truncation),
 )
-"""By `Kind`, each with the record that has its columns."""
+"""By `PageKind`, each with the record that has its columns."""
 
 _FEW_SLICES = 4
 _AT_ONCE = 256

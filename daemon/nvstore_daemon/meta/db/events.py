@@ -8,14 +8,14 @@ from nvstore.extents.placement import RackLimits
 from nvstore.protocol.checkpoints import Outcome
 from nvstore.protocol.extents import DeviceId, LeaseId
 from nvstore.protocol.layout import Layout
-from nvstore_daemon.meta.db.leases import Lease
+from nvstore_daemon.meta.db.leases import LeaseRow
 from nvstore_daemon.meta.db.members import Credential
 from nvstore_daemon.meta.db.tokens import Token
 
 
 @dataclass(frozen=True, slots=True)
 class LeaseOpened:
-    lease: Lease
+    lease: LeaseRow
 
 
 @dataclass(frozen=True, slots=True)

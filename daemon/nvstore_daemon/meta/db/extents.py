@@ -27,7 +27,7 @@ _SIZES = "SELECT id, size_bytes FROM extents WHERE id IN"
 
 
 @dataclass(frozen=True, slots=True)
-class Stored:
+class ExtentRow:
     """An extent, with what only the server knows of it."""
 
     extent: Extent
@@ -65,13 +65,15 @@ def _load_rows(db: Database, ids: list[ExtentId]) -> dict[ExtentId, Extent]:
     return {id: Extent(id, row[1], tuple(copies[id]), *row[2:5]) for id, row in firsts.items()}
 
 
-def load_stored(db: Database, ids: Iterable[ExtentId]) -> list[Stored]:
+def load_stored(db: Database, ids: Iterable[ExtentId]) -> list[ExtentRow]:
     found = _load_rows(db, ids := list(ids))
     query = "SELECT id, wanted_copies, short FROM extents WHERE id IN"
     flagged = "SELECT key FROM copies WHERE damaged = 1 AND extent IN"
     damaged = frozenset(key for (key,) in all_in(db, flagged, list(found)))
     stored = [
-        Stored(found[id], width, damaged.intersection(c.key for c in found[id].copies), bool(short))
+        ExtentRow(
+            found[id], width, damaged.intersection(c.key for c in found[id].copies), bool(short)
+        )
         for id, width, short in all_in(db, query, list(found))
     ]
     for row, numbers in runs.members_among(db, (id for id in ids if id not in found)):
@@ -79,8 +81,10 @@ def load_stored(db: Database, ids: Iterable[ExtentId]) -> list[Stored]:
     return stored
 
 
-def stored_members(row: runs.RunRow, numbers: Iterable[int]) -> list[Stored]:
-    return [Stored(one, row.width, frozenset(), bool(row.crowded)) for one in row.extents(numbers)]
+def stored_members(row: runs.RunRow, numbers: Iterable[int]) -> list[ExtentRow]:
+    return [
+        ExtentRow(one, row.width, frozenset(), bool(row.crowded)) for one in row.extents(numbers)
+    ]
 
 
 def insert(

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from nvstore.protocol.extents import LeaseId
 from nvstore_daemon.meta.db.database import Database, delete_some, value
-from nvstore_daemon.meta.db.leases import LEASES, Lease
+from nvstore_daemon.meta.db.leases import LEASES, LeaseRow
 from nvstore_daemon.meta.db.schema import LIVE
 from nvstore_daemon.meta.db.transaction import Transaction
 
@@ -36,7 +36,7 @@ def keep_snapshot(tx: Transaction, kept: bool) -> None:
         tx.db.run("INSERT INTO holds VALUES (?, ?, ?, 0)", tx.lease.volume, _SNAPSHOT, tx.lease.id)
 
 
-def keeper_of_snapshot(tx: Transaction, volume: int, generation: int) -> Lease | None:
+def keeper_of_snapshot(tx: Transaction, volume: int, generation: int) -> LeaseRow | None:
     held = "snapshot = ? AND id IN (SELECT lease FROM holds WHERE volume = ? AND inode = ?)"
     keepers = LEASES.select(tx.db, held, generation, volume, _SNAPSHOT)
     return next((lease for lease in keepers if tx.presence.is_connected(lease.id)), None)

@@ -24,7 +24,7 @@ SELECT version, count(*) FROM leases WHERE volume <> 0 GROUP BY version ORDER BY
 
 
 @dataclass(frozen=True, slots=True)
-class Lease:
+class LeaseRow:
     id: LeaseId
     volume: int
     """0 for a lease that only administers."""
@@ -44,7 +44,7 @@ class Lease:
     token: int
 
 
-LEASES = Table("leases", Lease, ("id",))
+LEASES = Table("leases", LeaseRow, ("id",))
 
 
 class Reservations:
@@ -83,7 +83,7 @@ def close_keys(db: Database, lease: LeaseId, below: int) -> None:
     db.run("UPDATE leases SET keys_closed_below = ? WHERE id = ?", below, lease)
 
 
-def others_of_mount(db: Database, own: Lease) -> list[Lease]:
+def others_of_mount(db: Database, own: LeaseRow) -> list[LeaseRow]:
     return LEASES.select(db, "mount = ? AND mount <> '' AND id <> ?", own.mount, own.id)
 
 
@@ -108,20 +108,22 @@ def any_on_snapshot(db: Database, volume: int, generation: int) -> bool:
     return bool(LEASES.find(db, "volume = ? AND snapshot = ?", volume, generation))
 
 
-def mounts_of(db: Database, volume: int) -> list[Lease]:
+def mounts_of(db: Database, volume: int) -> list[LeaseRow]:
     return LEASES.select(db, "mount <> '' AND volume = ?", volume)
 
 
-def mounts_of_snapshot(db: Database, volume: int, generation: int) -> list[Lease]:
+def mounts_of_snapshot(db: Database, volume: int, generation: int) -> list[LeaseRow]:
     return LEASES.select(db, "mount <> '' AND volume = ? AND snapshot = ?", volume, generation)
 
 
-def others_on_live(db: Database, volume: int, own: LeaseId, *, mounts: bool = False) -> list[Lease]:
+def others_on_live(
+    db: Database, volume: int, own: LeaseId, *, mounts: bool = False
+) -> list[LeaseRow]:
     where = "volume = ? AND snapshot = 0 AND id <> ?"
     return LEASES.select(db, f"mount <> '' AND {where}" if mounts else where, volume, own)
 
 
-def unless_own(db: Database, id: int, own: LeaseId) -> Lease | None:
+def unless_own(db: Database, id: int, own: LeaseId) -> LeaseRow | None:
     return LEASES.find(db, "id = ? AND id <> ?", id, own)
 
 

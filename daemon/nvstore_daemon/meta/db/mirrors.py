@@ -10,12 +10,12 @@ from typing import Any
 
 from nvstore.base.errors import Busy, ReadOnly, TryAgain
 from nvstore.protocol.limits import CACHE_RIGHT_S
-from nvstore.protocol.mirrors import Base, Peer
+from nvstore.protocol.mirrors import Base, MirrorPeer
 from nvstore.protocol.request import Access, Request
 from nvstore_daemon.meta.db.database import Database, value
-from nvstore_daemon.meta.db.leases import Lease
+from nvstore_daemon.meta.db.leases import LeaseRow
 from nvstore_daemon.meta.db.rows import Table
-from nvstore_daemon.meta.db.volumes import JOBS, SNAPSHOTS, Snapshot, Volume
+from nvstore_daemon.meta.db.volumes import JOBS, SNAPSHOTS, Snapshot, VolumeRow
 
 _RECALL_NS = int(2 * CACHE_RIGHT_S * 1e9)
 _PINS = "mirror_pins JOIN attachments USING (lease)"
@@ -47,8 +47,8 @@ class Mirror:
     promoted: int = 0
 
     @property
-    def source(self) -> Peer:
-        return Peer(self.source_cluster, self.source_volume, self.source_name)
+    def source(self) -> MirrorPeer:
+        return MirrorPeer(self.source_cluster, self.source_volume, self.source_name)
 
 
 class Use(enum.StrEnum):
@@ -73,8 +73,8 @@ class MirrorSnapshot:
     since_ns: int
 
     @property
-    def peer(self) -> Peer:
-        return Peer(self.peer_cluster, self.peer_volume, self.peer_name)
+    def peer(self) -> MirrorPeer:
+        return MirrorPeer(self.peer_cluster, self.peer_volume, self.peer_name)
 
 
 MIRRORS = Table("mirrors", Mirror, ("volume",))
@@ -116,10 +116,12 @@ def bases(db: Database, volume: int) -> dict[int, Base]:
         " WHERE volume = ? AND use <> 'spent' ORDER BY generation",
         volume,
     )
-    return {row[0]: Base(row[1], row[2], Peer(*row[3:])) for row in rows}
+    return {row[0]: Base(row[1], row[2], MirrorPeer(*row[3:])) for row in rows}
 
 
-def mark(db: Database, volume: int, generation: int, use: Use, peer: Peer, now_ns: int) -> None:
+def mark(
+    db: Database, volume: int, generation: int, use: Use, peer: MirrorPeer, now_ns: int
+) -> None:
     other_end = (peer.cluster, peer.volume_id, peer.name)
     MIRROR_SNAPSHOTS.save(db, MirrorSnapshot(volume, generation, use, *other_end, now_ns))
 
@@ -128,12 +130,12 @@ def unmark(db: Database, volume: int, generation: int) -> None:
     db.run("DELETE FROM mirror_snapshots WHERE volume = ? AND generation = ?", volume, generation)
 
 
-def refusal(volume: Volume) -> ReadOnly:
+def refusal(volume: VolumeRow) -> ReadOnly:
     return ReadOnly(f"volume '{volume.name}' is a mirror; `nvstore mirror promote` ends that")
 
 
 def generation_for(
-    db: Database, volume: Volume, lease: Lease, request: Request[Any] | None, now_ns: int
+    db: Database, volume: VolumeRow, lease: LeaseRow, request: Request[Any] | None, now_ns: int
 ) -> int:
     """Return the snapshot in which to answer a mirror's client."""
     if request is not None and request.ACCESS is Access.WRITE:

@@ -10,7 +10,7 @@ from nvstore.protocol.extents import DeviceId
 from nvstore.protocol.runs import RUN_ID_BYTES
 from nvstore_daemon.meta.db import runs
 from nvstore_daemon.meta.db.database import Database, marks
-from nvstore_daemon.meta.db.volumes import NOT_DELETED, VOLUMES, Volume
+from nvstore_daemon.meta.db.volumes import NOT_DELETED, VOLUMES, VolumeRow
 
 _OF_COPIES = (
     "SELECT DISTINCT volume FROM copies CROSS JOIN extents CROSS JOIN {table}"
@@ -30,7 +30,7 @@ _OF_RUN = (
 _DEVICES_AT_ONCE = 512
 
 
-def users(db: Database, devices: Collection[DeviceId], or_damaged: bool = False) -> list[Volume]:
+def users(db: Database, devices: Collection[DeviceId], or_damaged: bool = False) -> list[VolumeRow]:
     """In order of name. A volume that uses any part of a run counts as using all of it."""
     found, ids = _using_copies(db, "damaged = 1") if or_damaged else set(), sorted(devices)
     for start in range(0, len(ids), _DEVICES_AT_ONCE):

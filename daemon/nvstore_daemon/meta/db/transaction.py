@@ -13,9 +13,9 @@ from nvstore_daemon.meta.db import mirrors
 from nvstore_daemon.meta.db.database import Database, value
 from nvstore_daemon.meta.db.delegations import WHOLE_VOLUME, DelegatedAway, Delegations
 from nvstore_daemon.meta.db.events import Event, Presence
-from nvstore_daemon.meta.db.leases import Lease
+from nvstore_daemon.meta.db.leases import LeaseRow
 from nvstore_daemon.meta.db.tokens import Token
-from nvstore_daemon.meta.db.volumes import VOLUMES, Volume
+from nvstore_daemon.meta.db.volumes import VOLUMES, VolumeRow
 
 VISIBLE = "volume = ? AND born <= ? AND died > ?"
 """Selects the rows that a transaction sees, given `Transaction.view`."""
@@ -47,7 +47,7 @@ class Transaction:
         self.presence = presence
         self.stamp = stamp
         self.now_ns = system.now_ns()
-        self.caller: Lease | None = None
+        self.caller: LeaseRow | None = None
         self.request: Request[Any] | None = None
         self.token: Token | None = None
         self.walkable: dict[int, bool] = {}
@@ -58,7 +58,7 @@ class Transaction:
         self.effects = Effects()
         self.changed_attrs: dict[int, Attr] = {}
         self.changed_entries: dict[tuple[int, bytes], int] = {}
-        self._volume: Volume | None = None
+        self._volume: VolumeRow | None = None
         self._snapshot = 0
         self._is_mirrored: bool | None = None
         self._counters = (0, 0, 0)
@@ -74,13 +74,13 @@ class Transaction:
             raise NameTooLong("the request leads through too many directories and links")
 
     @property
-    def lease(self) -> Lease:
+    def lease(self) -> LeaseRow:
         if self.caller is None:
             raise InvalidArgument("this request needs a lease")
         return self.caller
 
     @property
-    def volume(self) -> Volume:
+    def volume(self) -> VolumeRow:
         """The volume being worked on: the lease's, unless another was entered."""
         if self._volume is None:
             lease = self.lease
@@ -111,7 +111,7 @@ class Transaction:
             self._is_mirrored = bool(value(self.db, mirrors.OLDEST_BASE, self.volume.id))
         return self._is_mirrored
 
-    def enter(self, volume: Volume, snapshot: int = 0) -> None:
+    def enter(self, volume: VolumeRow, snapshot: int = 0) -> None:
         """Without a snapshot, a mirror is seen in the one that it shows."""
         if volume.state == VolumeState.MIRROR and not snapshot:
             mirror = mirrors.find(self.db, volume.id)
@@ -119,7 +119,7 @@ class Transaction:
         self.enter_live(volume)
         self._snapshot = snapshot
 
-    def enter_live(self, volume: Volume) -> None:
+    def enter_live(self, volume: VolumeRow) -> None:
         self.finish()
         self.changed_attrs.clear()
         self.changed_entries.clear()
@@ -197,7 +197,7 @@ class Transaction:
         return Facts(self.stamp, attrs, entries, maps, more)
 
 
-def _open_volume(db: Database, lease: Lease) -> Volume:
+def _open_volume(db: Database, lease: LeaseRow) -> VolumeRow:
     if not lease.volume:
         raise InvalidArgument("this request needs a lease on a volume")
     volume = VOLUMES.find(db, "id = ?", lease.volume)

@@ -27,7 +27,7 @@ _WITH_EXPIRED = (
 
 
 @dataclass(slots=True)
-class Volume:
+class VolumeRow:
     id: VolumeId
     name: str
     state: str
@@ -89,28 +89,28 @@ class Job:
     position: bytes | None = None
 
 
-VOLUMES = Table("volumes", Volume, ("id",))
+VOLUMES = Table("volumes", VolumeRow, ("id",))
 SNAPSHOTS = Table("snapshots", Snapshot, ("volume", "generation"))
 JOBS = Table("jobs", Job, ("volume", "kind"))
 
 
-def find(db: Database, name: str) -> Volume | None:
+def find(db: Database, name: str) -> VolumeRow | None:
     return VOLUMES.find(db, f"name = ? AND {NOT_DELETED}", name) if is_label(name) else None
 
 
-def require(db: Database, name: str) -> Volume:
+def require(db: Database, name: str) -> VolumeRow:
     if volume := find(db, name):
         return volume
     raise NotFound(f"there is no volume {quoted(name[:80])}; see `nvstore volume list`")
 
 
-def find_snapshot(db: Database, volume: Volume, name: str) -> Snapshot | None:
+def find_snapshot(db: Database, volume: VolumeRow, name: str) -> Snapshot | None:
     if not is_label(name):
         return None
     return SNAPSHOTS.find(db, "volume = ? AND name = ?", volume.id, name)
 
 
-def require_snapshot(db: Database, volume: Volume, name: str) -> Snapshot:
+def require_snapshot(db: Database, volume: VolumeRow, name: str) -> Snapshot:
     if snapshot := find_snapshot(db, volume, name):
         return snapshot
     raise NotFound(
@@ -134,7 +134,7 @@ def has_any(db: Database) -> bool:
     return bool(db.all("SELECT 1 FROM volumes LIMIT 1"))
 
 
-def reserving(db: Database) -> list[Volume]:
+def reserving(db: Database) -> list[VolumeRow]:
     return VOLUMES.select(db, f"reserved_bytes > 0 AND {NOT_DELETED}")
 
 
@@ -146,19 +146,19 @@ def most_copies(db: Database) -> int:
     return int(value(db, "SELECT max(copies) FROM volumes WHERE state IN ('ready', 'mirror')") or 0)
 
 
-def unpurged(db: Database) -> list[Volume]:
+def unpurged(db: Database) -> list[VolumeRow]:
     return VOLUMES.select(db, "state <> 'purging' ORDER BY name")
 
 
-def if_unpurged(db: Database, id: int) -> Volume | None:
+def if_unpurged(db: Database, id: int) -> VolumeRow | None:
     return VOLUMES.find(db, "id = ? AND state <> 'purging'", id)
 
 
-def if_not_deleted(db: Database, id: int) -> Volume | None:
+def if_not_deleted(db: Database, id: int) -> VolumeRow | None:
     return VOLUMES.find(db, f"id = ? AND {NOT_DELETED}", id)
 
 
-def a_user_of(db: Database, extent: bytes) -> Volume | None:
+def a_user_of(db: Database, extent: bytes) -> VolumeRow | None:
     return VOLUMES.find(db, "id = (SELECT volume FROM slices WHERE extent = ? LIMIT 1)", extent)
 
 
@@ -170,7 +170,7 @@ def any_reserving(db: Database) -> bool:
     return bool(value(db, _ANY_RESERVED))
 
 
-def others(db: Database, id: int) -> list[Volume]:
+def others(db: Database, id: int) -> list[VolumeRow]:
     return VOLUMES.select(db, f"id <> ? AND {NOT_DELETED}", id)
 
 
@@ -182,12 +182,12 @@ def names(db: Database) -> dict[int, str]:
     return dict(db.all("SELECT id, name FROM volumes"))
 
 
-def listing(db: Database, with_deleted: bool) -> list[Volume]:
+def listing(db: Database, with_deleted: bool) -> list[VolumeRow]:
     where = "state <> 'purging'" if with_deleted else NOT_DELETED
     return VOLUMES.select(db, f"{where} ORDER BY name, id")
 
 
-def deleted(db: Database, name: str) -> list[Volume]:
+def deleted(db: Database, name: str) -> list[VolumeRow]:
     """The newest first."""
     return VOLUMES.select(db, "name = ? AND state = 'deleted' ORDER BY id DESC", name)
 
@@ -196,25 +196,25 @@ def name_of(db: Database, id: int) -> str:
     return str(value(db, "SELECT name FROM volumes WHERE id = ?", id) or "")
 
 
-def if_ready(db: Database, id: int) -> Volume | None:
+def if_ready(db: Database, id: int) -> VolumeRow | None:
     return VOLUMES.find(db, "id = ? AND state = 'ready'", id)
 
 
-def limited(db: Database) -> list[Volume]:
+def limited(db: Database) -> list[VolumeRow]:
     return VOLUMES.select(db, "bytes_per_s > 0 OR operations_per_s > 0")
 
 
-def some_purgeable(db: Database, now_ns: int) -> list[Volume]:
+def some_purgeable(db: Database, now_ns: int) -> list[VolumeRow]:
     return VOLUMES.select(db, _PURGEABLE + _FEW, now_ns)
 
 
-def some_expired(db: Database, now_ns: int) -> list[Volume]:
+def some_expired(db: Database, now_ns: int) -> list[VolumeRow]:
     return VOLUMES.select(db, _EXPIRED + _FEW, now_ns)
 
 
-def with_schedule(db: Database) -> list[Volume]:
+def with_schedule(db: Database) -> list[VolumeRow]:
     return VOLUMES.select(db, _SCHEDULED)
 
 
-def with_expired_checkpoints(db: Database) -> list[Volume]:
+def with_expired_checkpoints(db: Database) -> list[VolumeRow]:
     return VOLUMES.select(db, _WITH_EXPIRED)

@@ -23,7 +23,7 @@ from nvstore_daemon.meta.committer import Committer
 from nvstore_daemon.meta.db import volumes
 from nvstore_daemon.meta.login.rules import Claims, IssuerConfig
 from nvstore_daemon.meta.login.verifying import Verifier
-from nvstore_daemon.meta.operating import Operating
+from nvstore_daemon.meta.operating import OperatorRequests
 from nvstore_daemon.meta.ops import logins, tokens
 
 log = logging.getLogger(__name__)
@@ -35,7 +35,7 @@ class Logins:
         issuers: Sequence[IssuerConfig],
         endpoint: Endpoint,
         committer: Committer,
-        operating: Operating,
+        operating: OperatorRequests,
     ) -> None:
         self._issuers = issuers
         self._endpoint = endpoint

@@ -41,7 +41,7 @@ from nvstore.protocol.request import Done, Request
 from nvstore.protocol.volumes import CreateSnapshot, VolumeState
 from nvstore_daemon.meta.db import attachments, entries, inodes, mirrors, slices
 from nvstore_daemon.meta.db.transaction import Transaction
-from nvstore_daemon.meta.db.volumes import Volume
+from nvstore_daemon.meta.db.volumes import VolumeRow
 from nvstore_daemon.meta.ops import leases
 
 _STEP_SLICES = 4096
@@ -56,7 +56,7 @@ def create_disk(tx: Transaction, top: Attr) -> None:
     entries.add(tx, top, DISK_NAME, disk)
 
 
-def grow(tx: Transaction, volume: Volume, size_bytes: int) -> None:
+def grow(tx: Transaction, volume: VolumeRow, size_bytes: int) -> None:
     if check_size(size_bytes) < volume.size_bytes:
         raise InvalidArgument(
             f"block volume '{volume.name}' is {format_size(volume.size_bytes)}, and cannot shrink"
@@ -65,7 +65,7 @@ def grow(tx: Transaction, volume: Volume, size_bytes: int) -> None:
     inodes.update(tx, inodes.require(tx, DISK_INODE), size=size_bytes, data_version=tx.stamp)
 
 
-def size_in_snapshot(tx: Transaction, volume: Volume, generation: int) -> int:
+def size_in_snapshot(tx: Transaction, volume: VolumeRow, generation: int) -> int:
     tx.enter(volume, generation)
     return inodes.require(tx, DISK_INODE).size
 
@@ -145,7 +145,7 @@ def _disk(tx: Transaction, asked: Discard | GetAllocation) -> Attr:
     return attr
 
 
-def require_block(volume: Volume) -> None:
+def require_block(volume: VolumeRow) -> None:
     if not volume.block:
         raise InvalidArgument(f"'{volume.name}' is not a block volume; create one with --block")
 
@@ -160,7 +160,7 @@ def list_attachments(tx: Transaction, request: ListAttachments) -> Attachments:
     return Attachments(tuple(found))
 
 
-def require_detached(tx: Transaction, volume: Volume, snapshot: int | None = None) -> None:
+def require_detached(tx: Transaction, volume: VolumeRow, snapshot: int | None = None) -> None:
     """`snapshot` is a generation, 0 for the live volume, or None for all of them."""
     for lease, host, pid, place in attachments.holders(tx.db, volume.id, snapshot):
         if tx.presence.hung_up_at(lease) is None:
@@ -184,7 +184,7 @@ def check_change(tx: Transaction, request: Request[Any]) -> None:
             raise NoSpace("the range goes past the end of the block volume")
 
 
-def _attached(volume: Volume, host: str, pid: int, place: str) -> str:
+def _attached(volume: VolumeRow, host: str, pid: int, place: str) -> str:
     return f"volume '{volume.name}' is attached on {host} (process {pid}{place and ', '}{place})"
 
 

@@ -21,7 +21,7 @@ from nvstore.protocol.limits import MAX_PAGE_ENTRIES
 from nvstore.protocol.request import Done
 from nvstore_daemon.meta.db import checkpoints, entries, inodes, modes, rounds
 from nvstore_daemon.meta.db import ranks as rank_rows
-from nvstore_daemon.meta.db.checkpoints import Checkpoint, Phase
+from nvstore_daemon.meta.db.checkpoints import CheckpointRecord, Phase
 from nvstore_daemon.meta.db.transaction import Transaction
 from nvstore_daemon.meta.ops import coordinated, series
 
@@ -144,13 +144,13 @@ def _require_removable(tx: Transaction, parent: Attr, top: Attr, uid: int) -> No
         raise NotPermitted(f"the checkpoint belongs to user {top.uid}, who alone can remove it")
 
 
-def _find_published(tx: Transaction, parent: int, name: bytes) -> Checkpoint | None:
+def _find_published(tx: Transaction, parent: int, name: bytes) -> CheckpointRecord | None:
     top = entries.find(tx, parent, name)
     checkpoint = checkpoints.topped_by(tx, top) if top else None
     return checkpoint if checkpoint and checkpoint.phase == Phase.PUBLISHED else None
 
 
-def _require_published(tx: Transaction, parent: int, name: bytes) -> Checkpoint:
+def _require_published(tx: Transaction, parent: int, name: bytes) -> CheckpointRecord:
     if checkpoint := _find_published(tx, parent, name):
         return checkpoint
     raise _not_a_checkpoint(name)

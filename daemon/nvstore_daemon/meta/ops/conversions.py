@@ -31,9 +31,9 @@ from nvstore.protocol.volumes import VolumeState
 from nvstore_daemon.meta.db import conversions, devices, extents, migrations, repointings, volumes
 from nvstore_daemon.meta.db.conversions import Conversion, Stage
 from nvstore_daemon.meta.db.events import LayoutChanged, Written
-from nvstore_daemon.meta.db.extents import Stored
+from nvstore_daemon.meta.db.extents import ExtentRow
 from nvstore_daemon.meta.db.transaction import Transaction
-from nvstore_daemon.meta.db.volumes import VOLUMES, Volume
+from nvstore_daemon.meta.db.volumes import VOLUMES, VolumeRow
 from nvstore_daemon.meta.ops import admission, reservations
 
 _PAGE_EXTENTS = 256
@@ -43,13 +43,13 @@ _PURGED_MARKS = 1024
 @dataclass(frozen=True, slots=True)
 class Work:
     mark: bytes
-    stored: Stored
+    stored: ExtentRow
     layout: Layout
     """The one for this extent, which is not coded if the extent is small."""
 
 
 @dataclass(slots=True)
-class Page:
+class ConversionPage:
     changes: int
     marks: dict[bytes, int] = field(default_factory=dict)
     put_off: set[bytes] = field(default_factory=set)
@@ -71,7 +71,7 @@ def require_nodes(tx: Transaction, layout: Layout) -> None:
     )
 
 
-def begin(tx: Transaction, volume: Volume, layout: Layout) -> None:
+def begin(tx: Transaction, volume: VolumeRow, layout: Layout) -> None:
     """The caller saves the volume."""
     require_nodes(tx, layout)
     # Taking back a change that is under way needs little room, since little may have changed.
@@ -99,12 +99,12 @@ def let_go(tx: Transaction, volume: int) -> None:
         conversions.restart(tx.db, other)
 
 
-def under_way(tx: Transaction) -> list[tuple[Conversion, Volume | None]]:
+def under_way(tx: Transaction) -> list[tuple[Conversion, VolumeRow | None]]:
     found = conversions.in_order(tx.db)
     return [(one, VOLUMES.get(tx.db, one.volume)) for one in found]
 
 
-def share_done(conversion: Conversion, volume: Volume) -> float:
+def share_done(conversion: Conversion, volume: VolumeRow) -> float:
     total = conversion.done_bytes + conversion.left_bytes
     if conversion.stage < Stage.WALKED:
         total = max(total, volume.used_bytes)
@@ -135,9 +135,9 @@ def step(tx: Transaction, volume_id: int) -> bool:
     return True
 
 
-def look(tx: Transaction, volume: int, after: bytes) -> Page:
+def look(tx: Transaction, volume: int, after: bytes) -> ConversionPage:
     """Return what the next marks ask for. This is not for the committer."""
-    page, marks = Page(conversions.changes(tx.db)), dict[ExtentId, bytes]()
+    page, marks = ConversionPage(conversions.changes(tx.db)), dict[ExtentId, bytes]()
     for mark, size_bytes in conversions.marks_after(tx.db, volume, after, _PAGE_EXTENTS).items():
         page.marks[mark] = size_bytes
         if len(mark) == KEY_BYTES:
@@ -180,7 +180,7 @@ def swap(tx: Transaction, old: Extent, new: Extent, layout: Layout, changes: int
     tx.announce(Written(len({*new.copies} - {*old.copies}) * new.shard_bytes))
 
 
-def settle(tx: Transaction, volume_id: int, page: Page) -> None:
+def settle(tx: Transaction, volume_id: int, page: ConversionPage) -> None:
     """Drop the marks of what needs no more, unless a later change may have other needs."""
     conversion = conversions.find(tx.db, volume_id)
     if conversion is None or conversions.changes(tx.db) != page.changes:

@@ -25,18 +25,18 @@ from nvstore_daemon.meta.ops import round_endings
 
 
 @dataclass(frozen=True, slots=True)
-class Loss:
+class LostRank:
     at_ns: int
     rank: int
     hung_up: bool
 
 
 @dataclass(frozen=True, slots=True)
-class Findings:
+class MonitorFindings:
     """What a round's monitors know."""
 
     records: Sequence[RankRecord]
-    losses: Sequence[Loss]
+    losses: Sequence[LostRank]
     absent: Sequence[int]
     """The ranks that have not reported to a monitor that answered."""
 
@@ -69,7 +69,9 @@ def find_unrecorded(tx: Transaction, volume: int, round_id: int) -> tuple[RoundR
     return current, rank_rows.coordinator(tx.db, volume, round_id)
 
 
-def explain_abort(tx: Transaction, volume: int, round_id: int, findings: Findings) -> Outcome:
+def explain_abort(
+    tx: Transaction, volume: int, round_id: int, findings: MonitorFindings
+) -> Outcome:
     """Keep the findings, and name the ranks at fault by them."""
     current, lease = find_unrecorded(tx, volume, round_id)
     if lease is not None:
@@ -99,7 +101,7 @@ def with_ranks(record: RoundRecord, ranks: Iterable[RankRecord]) -> RoundRecord:
     return replace(record, ranks=tuple(known[rank] for rank in sorted(known)))
 
 
-def _blame(current: RoundRow, findings: Findings) -> tuple[str, Sequence[int]]:
+def _blame(current: RoundRow, findings: MonitorFindings) -> tuple[str, Sequence[int]]:
     """Blame whoever was lost first: its peers fail of it, or their launcher kills them."""
     reason, at_fault = current.reason, current.outcome().at_fault
     overdue = not at_fault and current.ended_ns >= current.deadline_ns

@@ -10,7 +10,7 @@ from collections import defaultdict
 from typing import Any
 
 from nvstore.base.errors import InvalidArgument, Unsupported
-from nvstore.protocol.changes import Tree
+from nvstore.protocol.changes import DelegatedTree
 from nvstore.protocol.delegation import (
     BLOCK_INODES,
     MAX_CHANGES,
@@ -18,10 +18,10 @@ from nvstore.protocol.delegation import (
     Applied,
     ApplyChanges,
     Change,
+    ChangeKind,
     Delegate,
     Delegated,
     GiveBack,
-    Kind,
     Room,
 )
 from nvstore.protocol.files import Attr, Facts
@@ -93,15 +93,15 @@ def apply_changes(tx: Transaction, request: ApplyChanges) -> Applied | Unfinishe
         raise InvalidArgument(f"a batch holds from 1 to {MAX_CHANGES} changes")
     admission.read_ahead(tx, offered)
     tree, made, pieces = _Rows(tx, changes), 0, list[tuple[int, Slice]]()
-    for inode in dict.fromkeys(one.inode for one in changes if one.kind == Kind.APPEND):
+    for inode in dict.fromkeys(one.inode for one in changes if one.kind == ChangeKind.APPEND):
         if inode in tree.before and truncation.holds_up(tx, tree.held(inode), _NO_QUOTA):
             return Unfinished(request)
     for change in changes:
-        if change.kind == Kind.MAKE:
+        if change.kind == ChangeKind.MAKE:
             tree.require_unused(change.inode)
             made += 1
         attr = tree.perform(change, tx.stamp)
-        if change.kind in (Kind.MAKE, Kind.APPEND) and (length := change.size_bytes):
+        if change.kind in (ChangeKind.MAKE, ChangeKind.APPEND) and (length := change.size_bytes):
             if not offered:
                 raise InvalidArgument("a batch has bytes and no extent")
             piece = Slice(attr.size - length, length, offered[0].id, change.extent_offset)
@@ -137,7 +137,7 @@ def _room(tx: Transaction) -> Room:
     return Room(size_bytes, (volume.max_inodes or _NO_QUOTA) - volume.inodes, tx.now_ns)
 
 
-class _Rows(Tree):
+class _Rows(DelegatedTree):
     """Reads all that a batch names in a few statements, and writes its net effect in a few more."""
 
     def __init__(self, tx: Transaction, changes: tuple[Change, ...]) -> None:

@@ -8,7 +8,7 @@ from nvstore.base.units import GIB
 from nvstore.protocol.indexes import GRANT_LIFE_S, GetIndex
 from nvstore.protocol.tables import FilePage, ListFiles
 from nvstore_daemon.meta.db import devices, inodes, snapshots, tokens, volumes
-from nvstore_daemon.meta.db.leases import Lease
+from nvstore_daemon.meta.db.leases import LeaseRow
 from nvstore_daemon.meta.db.tokens import Token
 from nvstore_daemon.meta.db.transaction import Transaction
 from nvstore_daemon.meta.ops import tables, tenancy
@@ -27,7 +27,7 @@ class View:
     generation: int
     token_id: int
     token: Token | None = field(compare=False)
-    lease: Lease = field(compare=False)
+    lease: LeaseRow = field(compare=False)
     """Of one who asked. Only its volume and snapshot matter, so it may have ended."""
 
 

@@ -19,7 +19,7 @@ from nvstore.protocol.volumes import VolumeId, VolumeState
 from nvstore_daemon.meta.db import attachments, delegations, holds, outcomes, volumes
 from nvstore_daemon.meta.db import leases as lease_rows
 from nvstore_daemon.meta.db.events import JobAdded, LeaseClosed, LeaseOpened
-from nvstore_daemon.meta.db.leases import HEEDS_STAGING, LEASES, Lease
+from nvstore_daemon.meta.db.leases import HEEDS_STAGING, LEASES, LeaseRow
 from nvstore_daemon.meta.db.transaction import Transaction
 from nvstore_daemon.meta.ops import locks, round_endings
 
@@ -40,7 +40,7 @@ def open_lease(tx: Transaction, request: OpenLease) -> Granted:
     if request.generation not in (0, snapshot):
         raise NotFound("the snapshot has been deleted")
     caches = HEEDS_STAGING if request.heeds_staging else 1
-    lease = Lease(
+    lease = LeaseRow(
         id=LeaseId(tx.system.random_id()),
         volume=volume.id if volume else 0,
         snapshot=snapshot,
@@ -65,7 +65,7 @@ def open_lease(tx: Transaction, request: OpenLease) -> Granted:
     return Granted(lease.id, volume.id, volume.copies, snapshot, *shards, *kinds)
 
 
-def _volume_for(tx: Transaction, request: OpenLease) -> volumes.Volume | None:
+def _volume_for(tx: Transaction, request: OpenLease) -> volumes.VolumeRow | None:
     if not request.volume_id:
         return volumes.require(tx.db, request.volume) if request.volume else None
     if volume := volumes.if_not_deleted(tx.db, request.volume_id):

@@ -15,7 +15,7 @@ _MAX_RANGES = 16384
 
 
 @dataclass(frozen=True, slots=True)
-class Held:
+class HeldLock:
     lease: LeaseId
     lock: Lock
 
@@ -25,7 +25,7 @@ def test_lock(tx: Transaction, request: TestLock | SetLock) -> Conflict:
     return Conflict(held.lock if held else None)
 
 
-def blocker(tx: Transaction, inode: int, wanted: Lock) -> Held | None:
+def blocker(tx: Transaction, inode: int, wanted: Lock) -> HeldLock | None:
     if not 0 <= wanted.first <= wanted.last <= END_OF_FILE or wanted.mode not in list(LockMode):
         raise InvalidArgument("a lock has an invalid range or mode")
     if wanted.mode == LockMode.UNLOCKED:
@@ -36,7 +36,9 @@ def blocker(tx: Transaction, inode: int, wanted: Lock) -> Held | None:
     if row is None:
         return None
     lease, owner, mode, first, last, pid = row
-    return Held(lease, Lock(owner, wanted.flock, mode, first, last, pid * (lease == tx.lease.id)))
+    return HeldLock(
+        lease, Lock(owner, wanted.flock, mode, first, last, pid * (lease == tx.lease.id))
+    )
 
 
 def set_lock(tx: Transaction, request: SetLock) -> Conflict:

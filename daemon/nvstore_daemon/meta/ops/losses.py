@@ -13,7 +13,7 @@ from nvstore_daemon.meta.db import devices, extents, runs
 from nvstore_daemon.meta.db import losses as loss_rows
 from nvstore_daemon.meta.db import snapshots as snapshot_rows
 from nvstore_daemon.meta.db import volumes as volume_rows
-from nvstore_daemon.meta.db.extents import Stored
+from nvstore_daemon.meta.db.extents import ExtentRow
 from nvstore_daemon.meta.db.schema import LIVE
 from nvstore_daemon.meta.db.transaction import Transaction
 
@@ -42,7 +42,7 @@ class _Part:
 
 def unreadable(
     tx: Transaction, without: Sequence[DeviceId] = (), least_copies: int = 1
-) -> list[Stored]:
+) -> list[ExtentRow]:
     """Extents in use that lack good copies now or, given devices, theirs that would without them.
 
     A copy that is removed or in maintenance does not make up for one of theirs. Extents that are
@@ -58,7 +58,7 @@ def unreadable(
 
 def _unreadable_members(
     tx: Transaction, suspects: Sequence[DeviceId], good: Collection[DeviceId], least_copies: int
-) -> Iterator[Stored]:
+) -> Iterator[ExtentRow]:
     """A run counts as in use for as long as any of it is."""
     for row in runs.on_devices(tx.db, suspects):
         for holders, numbers in row.lanes_on(suspects) if row.width >= least_copies else ():

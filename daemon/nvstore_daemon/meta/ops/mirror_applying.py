@@ -16,7 +16,7 @@ from typing import Any
 from nvstore.base.errors import InvalidArgument, Overtaken
 from nvstore.protocol import codec
 from nvstore.protocol.limits import MAX_XATTR_BYTES
-from nvstore.protocol.mirrors import MAX_PAGE_ITEMS, ApplyPage, Edit, Kind, Rows
+from nvstore.protocol.mirrors import MAX_PAGE_ITEMS, ApplyPage, Edit, PageKind, Rows
 from nvstore.protocol.request import Done
 from nvstore.protocol.runs import MAX_STORED_ROWS, Stored
 from nvstore.protocol.slices import Slice
@@ -125,7 +125,7 @@ def _put_rows(tx: Transaction, rows: Rows) -> None:
     gone: dict[int, list[Row]] = defaultdict(list)
     for key in rows.gone:
         gone[key.kind].append((key.inode, key.name))
-    _count_inodes(tx, rows, [inode for inode, _ in gone[Kind.INODES]])
+    _count_inodes(tx, rows, [inode for inode, _ in gone[PageKind.INODES]])
     for attr in rows.inodes:  # The source's versions could coincide with this cluster's own.
         attr.data_version = tx.stamp  # type: ignore[misc]
     for kind, (table, _) in enumerate(differences.TABLES):
@@ -135,12 +135,12 @@ def _put_rows(tx: Transaction, rows: Rows) -> None:
 
 
 def _of_kind(rows: Rows, kind: int) -> tuple[Any, ...]:
-    found: tuple[Any, ...] = getattr(rows, Kind(kind).name.lower())
+    found: tuple[Any, ...] = getattr(rows, PageKind(kind).name.lower())
     return found
 
 
 def _check_rows(rows: Rows) -> None:
-    if len(rows.gone) + sum(len(_of_kind(rows, k)) for k in range(Kind.DATA)) > MAX_PAGE_ITEMS:
+    if len(rows.gone) + sum(len(_of_kind(rows, k)) for k in range(PageKind.DATA)) > MAX_PAGE_ITEMS:
         raise InvalidArgument("a page of changes has too many rows")
     for attr in rows.inodes:
         attributes.check_ids(attr.uid, attr.gid)

@@ -24,9 +24,9 @@ from nvstore.protocol.mirrors import (
     MAX_PAGE_ITEMS,
     Edit,
     GetPage,
-    Kind,
     MirroredSlice,
     Page,
+    PageKind,
     PassPosition,
     Rows,
 )
@@ -56,7 +56,7 @@ def get_page(tx: Transaction, request: GetPage) -> Page:
         if name not in generations:
             raise NotFound("a snapshot that the mirror's pass needs has been deleted")
     base, target = generations.get(request.base, 0), generations[request.target]
-    if base >= target or not 0 <= request.start.kind <= Kind.END:
+    if base >= target or not 0 <= request.start.kind <= PageKind.END:
         raise InvalidArgument("a pass leads from an older snapshot to a newer one")
     tx.enter(volume, target)
     return _Builder(tx, request, base, target).build()
@@ -75,9 +75,9 @@ class _Builder:
 
     def build(self) -> Page:
         at = self._request.start
-        while at.kind < Kind.END:
+        while at.kind < PageKind.END:
             kind = at.kind
-            at = self._add_data(at) if kind == Kind.DATA else self._add_rows(at)
+            at = self._add_data(at) if kind == PageKind.DATA else self._add_rows(at)
             if at.kind == kind or self._room <= 0:
                 break
         rows = Rows(*self._rows, tuple(self._gone))  # type: ignore[call-arg]
@@ -87,7 +87,7 @@ class _Builder:
     def _add_rows(self, at: PassPosition) -> PassPosition:
         tx, (table, record) = self._tx, differences.TABLES[at.kind]
         size = len(table.key)
-        limit = min(self._room, _MOST_XATTRS) if at.kind == Kind.XATTRS else self._room
+        limit = min(self._room, _MOST_XATTRS) if at.kind == PageKind.XATTRS else self._room
         if self._base:
             noted = changed_keys.after(tx, at.kind, (at.inode, at.name, 0), limit)
             keys = [row[:size] for row in noted if row[4] > self._base]
@@ -156,7 +156,7 @@ class _Builder:
     def _compare(self, inode: int, start: int, end: int) -> int:
         """Add the first differences in a range, and return how far that reaches."""
         new, end = self._slices(self._target, inode, start, end)
-        if (Kind.DATA, inode, b"", start) < self._request.unsure_until.order:
+        if (PageKind.DATA, inode, b"", start) < self._request.unsure_until.order:
             old = [Slice(start, end - start, ExtentId(b""), 0)]  # It differs from everything.
         elif self._base:
             old, end = self._slices(self._base, inode, start, end)
@@ -187,7 +187,7 @@ class _Builder:
     def _find_shared(self, inode: int, piece: Slice) -> Edit | None:
         """Checkpoints share the tensors that did not change, and the mirror shares them too."""
         start = self._request.start
-        finished_below = start.inode if start.kind == Kind.DATA else 0
+        finished_below = start.inode if start.kind == PageKind.DATA else 0
         place = (piece.extent, piece.extent_offset, piece.length)
         for born, died, source, offset in differences.sharers(self._tx, *place):
             in_base = born <= self._base < died

@@ -12,8 +12,8 @@ from nvstore.protocol.mirrors import (
     ListBases,
     ListMirrors,
     MirrorInfo,
+    MirrorPeer,
     Mirrors,
-    Peer,
     Role,
     SettleBases,
     TakeBase,
@@ -24,7 +24,7 @@ from nvstore_daemon.meta.db import leases, migrations, mirrors, volumes
 from nvstore_daemon.meta.db.events import JobAdded
 from nvstore_daemon.meta.db.mirrors import MIRROR_SNAPSHOTS, MirrorSnapshot, Use
 from nvstore_daemon.meta.db.transaction import Transaction
-from nvstore_daemon.meta.db.volumes import Volume
+from nvstore_daemon.meta.db.volumes import VolumeRow
 from nvstore_daemon.meta.ops import snapshots
 
 _CLUSTER_ID_BYTES = 16
@@ -32,7 +32,7 @@ _REPORT_NS = 5 * 10**9
 """A client has reported what it opened in a snapshot within this long of its last answer."""
 
 
-def own_volume(tx: Transaction) -> Volume:
+def own_volume(tx: Transaction) -> VolumeRow:
     """The lease's, in whatever state."""
     if tx.lease.snapshot or not tx.lease.volume:
         raise InvalidArgument("this request needs a lease on a volume")
@@ -41,7 +41,7 @@ def own_volume(tx: Transaction) -> Volume:
     raise Error("the volume has been deleted")
 
 
-def check_peer(peer: Peer) -> Peer:
+def check_peer(peer: MirrorPeer) -> MirrorPeer:
     check_label("volume", peer.name)
     if len(peer.cluster) != _CLUSTER_ID_BYTES:
         raise InvalidArgument("that is not a cluster's id")
@@ -125,7 +125,7 @@ def list_mirrors(tx: Transaction, request: ListMirrors) -> Mirrors:
 
 
 def _describe(
-    tx: Transaction, volume_id: int, role: Role, peer: Peer, generation: int, in_pass: bool
+    tx: Transaction, volume_id: int, role: Role, peer: MirrorPeer, generation: int, in_pass: bool
 ) -> MirrorInfo | None:
     if (volume := volumes.if_not_deleted(tx.db, volume_id)) is None:
         return None

@@ -34,8 +34,8 @@ from nvstore.protocol.mirrors import (
     Claim,
     ClaimMirror,
     MakeMirror,
+    MirrorPeer,
     PassPosition,
-    Peer,
     PromoteMirror,
     PublishPass,
 )
@@ -46,7 +46,7 @@ from nvstore_daemon.meta.db import leases as lease_rows
 from nvstore_daemon.meta.db.events import VolumeReplaced
 from nvstore_daemon.meta.db.mirrors import MIRRORS, Mirror, Use
 from nvstore_daemon.meta.db.transaction import Transaction
-from nvstore_daemon.meta.db.volumes import SNAPSHOTS, VOLUMES, Job, JobKind, Snapshot, Volume
+from nvstore_daemon.meta.db.volumes import SNAPSHOTS, VOLUMES, Job, JobKind, Snapshot, VolumeRow
 from nvstore_daemon.meta.ops import blocks, leases, mirror_sources, round_endings, snapshots
 from nvstore_daemon.meta.ops import volumes as volume_ops
 from nvstore_daemon.meta.ops.steps import Unfinished
@@ -157,7 +157,7 @@ def promote(tx: Transaction, request: PromoteMirror) -> Done:
     return Done()
 
 
-def require_feeder(tx: Transaction, target: str | None = None) -> tuple[Volume, Mirror]:
+def require_feeder(tx: Transaction, target: str | None = None) -> tuple[VolumeRow, Mirror]:
     volume = mirror_sources.own_volume(tx)
     mirror = mirrors.find(tx.db, volume.id)
     if mirror is None or mirror.writer != tx.lease.id or target not in (None, mirror.target):
@@ -169,7 +169,7 @@ def unpack(position: bytes) -> PassPosition:
     return codec.decode(PassPosition, position) if position else START
 
 
-def _show_target(tx: Transaction, volume: Volume, mirror: Mirror, target: str) -> None:
+def _show_target(tx: Transaction, volume: VolumeRow, mirror: Mirror, target: str) -> None:
     if not target or target != mirror.target or unpack(mirror.position) != END:
         raise Overtaken(f"the pass into mirror '{volume.name}' is not finished")
     if volumes.find_snapshot(tx.db, volume, target):
@@ -187,7 +187,7 @@ def _show_target(tx: Transaction, volume: Volume, mirror: Mirror, target: str) -
 
 
 def _newest_common(
-    tx: Transaction, volume: Volume, source: Peer, bases: tuple[Base, ...]
+    tx: Transaction, volume: VolumeRow, source: MirrorPeer, bases: tuple[Base, ...]
 ) -> Snapshot | None:
     """Raise if this is the source that a promotion refused, and it has not followed us since."""
     mirror_sources.check_peer(source)
@@ -209,7 +209,7 @@ def _newest_common(
     return common
 
 
-def _end_writing(tx: Transaction, volume: Volume) -> None:
+def _end_writing(tx: Transaction, volume: VolumeRow) -> None:
     blocks.require_detached(tx, volume, 0)
     mounts = lease_rows.others_on_live(tx.db, volume.id, tx.lease.id, mounts=True)
     if mounted := volume_ops.first_connected(tx, mounts):
@@ -221,7 +221,7 @@ def _end_writing(tx: Transaction, volume: Volume) -> None:
     leases.end_soon(tx, others, "lost its volume to a mirror")
 
 
-def _rewind(tx: Transaction, volume: Volume, mirror: Mirror) -> None:
+def _rewind(tx: Transaction, volume: VolumeRow, mirror: Mirror) -> None:
     base = mirrors.snapshot_at(tx.db, volume.id, mirror.base)
     volume.used_bytes, volume.inodes = (base.used_bytes, base.inodes) if base else (0, 0)
     VOLUMES.save(tx.db, volume)
@@ -229,10 +229,10 @@ def _rewind(tx: Transaction, volume: Volume, mirror: Mirror) -> None:
     volume_ops.start_job(tx, Job(volume.id, JobKind.REWIND, volume.id, mirror.base))
 
 
-def _is_same(one: Peer, other: Peer) -> bool:
+def _is_same(one: MirrorPeer, other: MirrorPeer) -> bool:
     return (one.cluster, one.volume_id) == (other.cluster, other.volume_id)
 
 
-def _is_empty(volume: Volume) -> bool:
+def _is_empty(volume: VolumeRow) -> bool:
     is_new = not volume.used_bytes and volume.inodes <= 1 + volume.block
     return is_new and volume.state == VolumeState.READY

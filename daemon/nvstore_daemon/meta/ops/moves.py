@@ -14,7 +14,7 @@ from nvstore.protocol.nodes import Device, DeviceMode
 from nvstore.protocol.runs import extent_of
 from nvstore_daemon.meta.db import copies as copy_rows
 from nvstore_daemon.meta.db import devices, extents, runs
-from nvstore_daemon.meta.db.extents import Stored
+from nvstore_daemon.meta.db.extents import ExtentRow
 from nvstore_daemon.meta.db.transaction import Transaction
 
 
@@ -50,7 +50,7 @@ class Pool:
     def is_up(self, copy: Copy) -> bool:
         return copy.device in self.by_id and self.by_id[copy.device].is_up
 
-    def margin(self, stored: Stored) -> int:
+    def margin(self, stored: ExtentRow) -> int:
         """How many more failures the extent is sure to survive."""
         extent = stored.extent
         good = sum(self.is_up(copy) and copy.key not in stored.damaged for copy in extent.copies)
@@ -59,7 +59,7 @@ class Pool:
     def is_reachable(self, extent: Extent) -> bool:
         return sum(map(self.is_up, extent.copies)) >= extent.data_shards
 
-    def gaps(self, stored: Stored) -> Iterator[tuple[int, Copy | None]]:
+    def gaps(self, stored: ExtentRow) -> Iterator[tuple[int, Copy | None]]:
         """Yield each shard that needs a new copy, with the copy that it would replace."""
         extent = stored.extent
         if extent.parity_shards:
@@ -72,11 +72,11 @@ class Pool:
         staying = [copy for copy in extent.copies if copy not in bad and copy not in leaving]
         yield from ((c.shard, c) for c in bad + leaving + self._crowded(staying, stored.width))
 
-    def is_short(self, stored: Stored) -> bool:
+    def is_short(self, stored: ExtentRow) -> bool:
         copies = [copy for copy in stored.extent.copies if copy.device in self.by_id]
         return len(copies) < stored.width or bool(self._crowded(copies, stored.width))
 
-    def plan(self, stored: Stored, avoided: Collection[DeviceId] = ()) -> Move | None:
+    def plan(self, stored: ExtentRow, avoided: Collection[DeviceId] = ()) -> Move | None:
         """Return the next step towards health, if any. It goes to `avoided` only if it must."""
         extent = stored.extent
         if not self.is_reachable(extent):
@@ -92,12 +92,12 @@ class Pool:
             candidates = self.destinations(stored, replaced, only_crowded)
             elsewhere = [d for d in candidates if not replaced or d.id != replaced.device]
             preferred = [device for device in elsewhere if device.id not in avoided]
-            table = placement.Table(preferred or elsewhere or candidates)
+            table = placement.PlacementTable(preferred or elsewhere or candidates)
             if chosen := table.choose(1, turn, others):
                 return Move(extent, shard, replaced, chosen[0])
         return None
 
-    def destinations(self, stored: Stored, replaced: Copy | None, spread: bool) -> list[Device]:
+    def destinations(self, stored: ExtentRow, replaced: Copy | None, spread: bool) -> list[Device]:
         """The devices that could take a copy. With `spread`, none that would crowd a rack."""
         others = self._others(stored.extent, replaced)
         nodes, racks = {d.node for d in others}, Counter(d.rack for d in others if d.rack)
@@ -111,10 +111,10 @@ class Pool:
         ]
 
     @functools.cached_property
-    def _roomy(self) -> placement.Table:
+    def _roomy(self) -> placement.PlacementTable:
         """Nearly every plan can use this, and so takes as long among 1,000 devices as among 10."""
         least_bytes = EXTENT_BYTES + BLOCK_BYTES
-        return placement.Table(d for d in self.writable if d.free_bytes >= least_bytes)
+        return placement.PlacementTable(d for d in self.writable if d.free_bytes >= least_bytes)
 
     def _is_out(self, device: DeviceId) -> bool:
         return device in self.out or device not in self.by_id
@@ -172,7 +172,7 @@ def replace(tx: Transaction, pool: Pool, id: ExtentId, replaced: Copy | None, ne
     return True
 
 
-def review(tx: Transaction, pool: Pool, found: Iterable[Stored]) -> None:
+def review(tx: Transaction, pool: Pool, found: Iterable[ExtentRow]) -> None:
     """Bring up to date the mark by which repair finds an extent that no failure points to."""
     changed = [one for one in found if pool.is_short(one) != one.short]
     extents.mark_short(tx, {one.extent.id: not one.short for one in changed})
@@ -180,7 +180,7 @@ def review(tx: Transaction, pool: Pool, found: Iterable[Stored]) -> None:
 
 def on_device(
     tx: Transaction, device: DeviceId, after: bytes, limit: int
-) -> list[tuple[Stored, Copy]]:
+) -> list[tuple[ExtentRow, Copy]]:
     """Return a device's next copies in order of key."""
     rows = copy_rows.page_on(tx.db, device, after, limit)
     in_runs = itertools.islice(runs.copies_on_device(tx.db, device, after), limit)

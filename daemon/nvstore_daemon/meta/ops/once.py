@@ -19,7 +19,7 @@ from typing import Any
 from nvstore.base.errors import Error, InvalidArgument, LeaseEnded, ReadOnly, TryAgain, rebuild
 from nvstore.protocol import codec
 from nvstore.protocol.delegation import ApplyChanges, Delegate
-from nvstore.protocol.frames import Origin
+from nvstore.protocol.frames import RequestOrigin
 from nvstore.protocol.leases import UpdateLease
 from nvstore.protocol.request import Access, Effect, Failure, Request
 from nvstore_daemon.meta.db import leases, outcomes
@@ -41,7 +41,7 @@ def perform(
     tx: Transaction,
     operation: Operation,
     request: Request[Any],
-    origin: Origin,
+    origin: RequestOrigin,
     token: Token | None = None,
     likely_volume: int = 0,
 ) -> Any:

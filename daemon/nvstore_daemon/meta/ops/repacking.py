@@ -47,7 +47,7 @@ Window = tuple[int, int, int]
 
 
 @dataclass(frozen=True, slots=True)
-class Candidate:
+class RepackCandidate:
     volume: int
     layout: Layout
     pieces: list[Piece]
@@ -70,7 +70,7 @@ def is_under_writes(db: Database, now_ns: int, volume: int) -> bool:
 
 def sparse_extents(
     db: Database, now_ns: int, pool: Pool, after: bytes, shunned: Container[ExtentId]
-) -> Steps[tuple[list[Candidate], bytes | None]]:
+) -> Steps[tuple[list[RepackCandidate], bytes | None]]:
     """Look at the next marked extents, and drop the marks of those that need nothing."""
     marks = repacks.page(db, after, _LOOK_MARKS)
     due = {id: since_ns for id, since_ns in marks if abs(now_ns - since_ns) > QUIET_NS}
@@ -99,7 +99,7 @@ def sparse_extents(
         if not (volume and pieces and (urgent or volume.parity_shards > extent.parity_shards)):
             repacks.unmark(db, extent.id, due[extent.id])
             continue
-        found.append(Candidate(volume.id, volume.layout, pieces, [extent], urgent))
+        found.append(RepackCandidate(volume.id, volume.layout, pieces, [extent], urgent))
         if not urgent:
             repacks.clear_thinned(db, extent.id, due[extent.id])
         if (pieces_left := pieces_left - len(pieces)) <= 0:
@@ -109,7 +109,7 @@ def sparse_extents(
 
 def fragmented_windows(
     db: Database, now_ns: int, pool: Pool, after: Window, shunned: Container[ExtentId]
-) -> Steps[tuple[list[Candidate], Window | None]]:
+) -> Steps[tuple[list[RepackCandidate], Window | None]]:
     """Look at the next marked windows. A mark stays until a look finds nothing to do."""
     marks = fragments.page(db, after, _LOOK_MARKS)
     pieces_left = _LOOK_PIECES
@@ -140,7 +140,7 @@ def _small_slices(db: Database, window: Window) -> list[Slice]:
 
 def _defragmenting(
     db: Database, volume_id: int, small: list[Slice], shunned: Container[ExtentId]
-) -> Steps[Candidate | None]:
+) -> Steps[RepackCandidate | None]:
     if not _is_worth_moving(small):
         return None
     movable = yield from _unstraddled(db, [one for one in small if one.extent not in shunned])
@@ -157,7 +157,7 @@ def _defragmenting(
         yield
     if len(sources) < len(ids):  # The window has been overwritten since it was looked at.
         return None
-    return Candidate(volume_id, volume.layout, pieces, sources, urgent=True)
+    return RepackCandidate(volume_id, volume.layout, pieces, sources, urgent=True)
 
 
 def _is_worth_moving(found: list[Slice]) -> bool:

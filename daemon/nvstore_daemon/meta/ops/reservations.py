@@ -9,7 +9,7 @@ from nvstore_daemon.meta.db import devices, reclaiming
 from nvstore_daemon.meta.db import volumes as volume_rows
 from nvstore_daemon.meta.db.events import Written
 from nvstore_daemon.meta.db.transaction import Transaction
-from nvstore_daemon.meta.db.volumes import Volume
+from nvstore_daemon.meta.db.volumes import VolumeRow
 
 CONVERSION_MARGIN = 0.03
 """The share of the pool that a change of layout leaves for clients."""
@@ -36,7 +36,7 @@ def check_write(tx: Transaction, size_bytes: int) -> None:
     raise NoSpace("the rest of the pool is reserved for other volumes; delete files or add devices")
 
 
-def check_reservation(tx: Transaction, volume: Volume, reserved_bytes: int) -> None:
+def check_reservation(tx: Transaction, volume: VolumeRow, reserved_bytes: int) -> None:
     spare_bytes, _ = _spare(tx, volume, 0)
     most_bytes = volume.used_bytes + max(0, int(spare_bytes / volume.layout.overhead))
     if reserved_bytes > max(most_bytes, volume.reserved_bytes):
@@ -46,7 +46,7 @@ def check_reservation(tx: Transaction, volume: Volume, reserved_bytes: int) -> N
         )
 
 
-def check_layout(tx: Transaction, volume: Volume, layout: Layout) -> None:
+def check_layout(tx: Transaction, volume: VolumeRow, layout: Layout) -> None:
     """It counts no snapshots. If those do not fit as well, the conversion waits."""
     old_bytes = volume.used_bytes * volume.layout.overhead
     more_bytes = math.ceil(
@@ -68,11 +68,11 @@ def unreserved_bytes(tx: Transaction) -> int:
     return math.floor(capacity - used - tx.presence.unreported_bytes() - _kept_bytes(reserving))
 
 
-def _kept_bytes(volumes: list[Volume]) -> float:
+def _kept_bytes(volumes: list[VolumeRow]) -> float:
     return sum(max(0, v.reserved_bytes - v.used_bytes) * v.layout.overhead for v in volumes)
 
 
-def _spare(tx: Transaction, own: Volume, more_bytes: int) -> tuple[int, int]:
+def _spare(tx: Transaction, own: VolumeRow, more_bytes: int) -> tuple[int, int]:
     """Return the device bytes that nobody uses or has reserved, and those that others have."""
     capacity, used = devices.pool_bytes(tx)
     kept = _kept_bytes(volume_rows.others(tx.db, own.id))

@@ -23,7 +23,7 @@ from nvstore.protocol.packs import WriteMany
 from nvstore.protocol.request import Done
 from nvstore_daemon.meta.db import checkpoints, entries, inodes, modes, rounds
 from nvstore_daemon.meta.db import ranks as rank_rows
-from nvstore_daemon.meta.db.checkpoints import Checkpoint, Phase
+from nvstore_daemon.meta.db.checkpoints import CheckpointRecord, Phase
 from nvstore_daemon.meta.db.rounds import RoundRow
 from nvstore_daemon.meta.db.transaction import Transaction
 from nvstore_daemon.meta.ops import catalog, leases, names, packs, round_endings, series
@@ -178,7 +178,7 @@ def _open(tx: Transaction, parent: Attr, request: Join, contest: str) -> RoundRo
     inodes.update(tx, top, round=top.inode)
     checkpoints.save(
         tx,
-        Checkpoint(
+        CheckpointRecord(
             top.inode, Phase.STAGING, parent.inode, request.name, terms.attempt, terms.world_size
         ),
     )

@@ -16,7 +16,7 @@ from nvstore.base.text import quoted
 from nvstore.protocol.checkpoints import Origin, Terms
 from nvstore.protocol.limits import MAX_ATTEMPT_BYTES, MAX_NAME_BYTES, MAX_WORLD_SIZE
 from nvstore_daemon.meta.db import checkpoints
-from nvstore_daemon.meta.db.checkpoints import Checkpoint
+from nvstore_daemon.meta.db.checkpoints import CheckpointRecord
 from nvstore_daemon.meta.db.transaction import Transaction
 
 _REACH = 10_000
@@ -43,7 +43,9 @@ def check(name: bytes, terms: Terms) -> None:
         raise InvalidArgument("the record of the checkpoint that is being copied is damaged")
 
 
-def newest_first(tx: Transaction, parent: int, name: bytes, terms: Terms) -> Iterator[Checkpoint]:
+def newest_first(
+    tx: Transaction, parent: int, name: bytes, terms: Terms
+) -> Iterator[CheckpointRecord]:
     return (one for one in _all_newest_first(tx, parent) if _belongs(one.name, name, terms))
 
 
@@ -57,7 +59,7 @@ def next_sequence(tx: Transaction, parent: int) -> int:
     return max([tx.stamp, *(c.sequence + 1 for c in checkpoints.newest_first(tx, parent, 0, 1))])
 
 
-def place_copy(tx: Transaction, copy: Checkpoint, origin: Origin) -> None:
+def place_copy(tx: Transaction, copy: CheckpointRecord, origin: Origin) -> None:
     """Put a copy behind those that were published after its original, however late it comes."""
     copy.published_ns, copy.number = origin.published_ns, origin.number
     copy.attempt, copy.world_size = origin.attempt, origin.world_size
@@ -65,7 +67,7 @@ def place_copy(tx: Transaction, copy: Checkpoint, origin: Origin) -> None:
     _put_behind_later(tx, copy)
 
 
-def place_moved(tx: Transaction, moved: Checkpoint) -> None:
+def place_moved(tx: Transaction, moved: CheckpointRecord) -> None:
     """Its sequence and those of its new directory may come from different clusters."""
     for newest in checkpoints.newest_first(tx, moved.parent, 0, 1):
         if (moved.sequence - newest.sequence) * (moved.published_ns - newest.published_ns) < 0:
@@ -73,7 +75,7 @@ def place_moved(tx: Transaction, moved: Checkpoint) -> None:
             _put_behind_later(tx, moved)
 
 
-def _put_behind_later(tx: Transaction, new: Checkpoint) -> None:
+def _put_behind_later(tx: Transaction, new: CheckpointRecord) -> None:
     """Sequences must stay distinct, as listings page by them. So each later one moves up into the
     place of the next, the newest into the new one's, and that takes the one that is left.
     """
@@ -89,7 +91,7 @@ def _belongs(other: bytes, name: bytes, terms: Terms) -> bool:
     return _NUMBER.split(other) == _NUMBER.split(name)
 
 
-def _all_newest_first(tx: Transaction, parent: int) -> Iterator[Checkpoint]:
+def _all_newest_first(tx: Transaction, parent: int) -> Iterator[CheckpointRecord]:
     page = checkpoints.newest_first(tx, parent, 0, _FIRST_PAGE)
     yield from page
     if len(page) == _FIRST_PAGE:

@@ -17,7 +17,7 @@ from nvstore.protocol.volumes import (
 from nvstore_daemon.meta.db import holds, jobs, leases, mirrors, snapshots, volumes
 from nvstore_daemon.meta.db.events import VolumeReplaced
 from nvstore_daemon.meta.db.transaction import Transaction
-from nvstore_daemon.meta.db.volumes import SNAPSHOTS, VOLUMES, Job, JobKind, Snapshot, Volume
+from nvstore_daemon.meta.db.volumes import SNAPSHOTS, VOLUMES, Job, JobKind, Snapshot, VolumeRow
 from nvstore_daemon.meta.ops import blocks, round_endings
 from nvstore_daemon.meta.ops import volumes as volume_ops
 
@@ -32,11 +32,11 @@ def create(tx: Transaction, request: CreateSnapshot) -> SnapshotInfo:
     return _describe(volume, take(tx, volume, request.name, scheduled=False))
 
 
-def can_take(tx: Transaction, volume: Volume) -> bool:
+def can_take(tx: Transaction, volume: VolumeRow) -> bool:
     return volume.state != VolumeState.MIRROR or mirrors.is_whole(tx.db, volume.id)
 
 
-def take(tx: Transaction, volume: Volume, name: str, scheduled: bool) -> Snapshot:
+def take(tx: Transaction, volume: VolumeRow, name: str, scheduled: bool) -> Snapshot:
     snapshot = Snapshot(
         volume.id,
         volume.generation,
@@ -83,7 +83,7 @@ def in_use(tx: Transaction, snapshot: Snapshot) -> str:
     return ""
 
 
-def drop(tx: Transaction, volume: Volume, snapshot: Snapshot) -> None:
+def drop(tx: Transaction, volume: VolumeRow, snapshot: Snapshot) -> None:
     snapshots.delete(tx.db, volume.id, snapshot.generation)
     mirrors.unmark(tx.db, volume.id, snapshot.generation)
     mirrors.forget_pins(tx.db, volume.id, snapshot.generation)
@@ -123,7 +123,7 @@ def clone(tx: Transaction, request: CloneVolume) -> VolumeInfo:
     return volume_ops.describe(tx, volume)
 
 
-def _describe(volume: Volume, snapshot: Snapshot) -> SnapshotInfo:
+def _describe(volume: VolumeRow, snapshot: Snapshot) -> SnapshotInfo:
     return SnapshotInfo(
         volume.name,
         snapshot.name,

@@ -21,7 +21,7 @@ from nvstore.protocol.tables import (
     ListFiles,
     Located,
     LocateMany,
-    Status,
+    RowStatus,
 )
 from nvstore_daemon.meta.db import copies as copy_rows
 from nvstore_daemon.meta.db import heads, inodes, modes, runs
@@ -145,10 +145,10 @@ def _pieces(
         own = [(one.length, one.extent, one.extent_offset) for one in slices.get(inode, ())]
         own = [(size, extent, offset)] if length == size else own
         if stat.S_ISREG(mode) and sum(piece[0] for piece in own) == size:
-            statuses.append(Status.MAPPED)
+            statuses.append(RowStatus.MAPPED)
             pieces += own
         else:
-            statuses.append(Status.UNMAPPED if head else Status.MISSING)
+            statuses.append(RowStatus.UNMAPPED if head else RowStatus.MISSING)
         starts.append(len(pieces))
     return bytes(statuses), starts, pieces
 

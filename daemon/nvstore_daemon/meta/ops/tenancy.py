@@ -1,8 +1,8 @@
 """What a token's holder may ask, checked in the request's own transaction.
 
 Its client may have been changed, so nothing in a request is believed: not an inode, nor an owner.
-A field's type says whether it is one (`protocol.request.Check`). A request that has no rule here is
-refused.
+A field's type says whether it is one (`protocol.request.FieldCheck`). A request that has no rule
+here is refused.
 """
 
 import functools
@@ -23,7 +23,7 @@ from nvstore.protocol.merging import Merge
 from nvstore.protocol.mirrors import CHANGING, GetPage, ListBases, ListMirrors
 from nvstore.protocol.packs import WriteMany
 from nvstore.protocol.removal import RemoveTree
-from nvstore.protocol.request import Check, Request
+from nvstore.protocol.request import FieldCheck, Request
 from nvstore.protocol.runs import CommitStored, CreateStored, ShareRanges
 from nvstore.protocol.sections import MapSections
 from nvstore.protocol.tables import ListFiles, LocateMany
@@ -48,12 +48,12 @@ def authorize(tx: Transaction, token: Token, request: Any) -> Request[Any]:
     changes: dict[str, object] = {}
     for name, check in checked_fields(kind):
         given = getattr(request, name)
-        if check is Check.INODE:
+        if check is FieldCheck.INODE:
             if given == ROOT_INODE:
                 changes[name] = token.root
             elif not (_is_whole(token) or _is_within_reach(tx, token, inodes.require(tx, given))):
                 raise AccessDenied("the token does not reach this file")
-        elif token.uid > 0 and check is Check.UID:
+        elif token.uid > 0 and check is FieldCheck.UID:
             changes[name] = token.uid
         elif token.uid > 0 and given not in token.groups:
             changes[name] = token.groups[0]
@@ -64,7 +64,7 @@ def authorize(tx: Transaction, token: Token, request: Any) -> Request[Any]:
 
 
 @functools.cache
-def checked_fields(kind: type) -> tuple[tuple[str, Check], ...]:
+def checked_fields(kind: type) -> tuple[tuple[str, FieldCheck], ...]:
     hints = typing.get_type_hints(kind, include_extras=True).items()
     return tuple(
         (name, check) for name, hint in hints for check in getattr(hint, "__metadata__", ())

@@ -13,7 +13,7 @@ from nvstore_daemon.meta.db import leases as lease_rows
 from nvstore_daemon.meta.db.events import TokenChanged
 from nvstore_daemon.meta.db.tokens import ANY_USER, TOKENS, Token, note_if_revoked_login
 from nvstore_daemon.meta.db.transaction import Transaction
-from nvstore_daemon.meta.db.volumes import Volume
+from nvstore_daemon.meta.db.volumes import VolumeRow
 from nvstore_daemon.meta.ops import attributes, leases, paths
 
 MAX_TOKENS = 16384
@@ -36,7 +36,7 @@ def create(tx: Transaction, request: CreateToken, secret: bytes) -> TokenInfo:
     return describe(token, volume.name)
 
 
-def check_scope(volume: Volume, subdir: bytes, uid: int | None, gids: Sequence[int]) -> None:
+def check_scope(volume: VolumeRow, subdir: bytes, uid: int | None, gids: Sequence[int]) -> None:
     attributes.check_ids(uid, *gids)
     if len(gids) > _MAX_GROUPS * (uid is not None):
         raise InvalidArgument(f"groups need a user, who can have up to {_MAX_GROUPS}")
@@ -46,7 +46,7 @@ def check_scope(volume: Volume, subdir: bytes, uid: int | None, gids: Sequence[i
 
 def new_token(
     tx: Transaction,
-    volume: Volume,
+    volume: VolumeRow,
     secret: bytes,
     read_only: bool,
     root: int,

@@ -24,9 +24,9 @@ from nvstore.protocol.volumes import (
 from nvstore_daemon.meta.db import cluster, conversions, inodes, mirrors, snapshots, volumes
 from nvstore_daemon.meta.db import leases as lease_rows
 from nvstore_daemon.meta.db.events import JobAdded, LimitsChanged, VolumeReplaced
-from nvstore_daemon.meta.db.leases import Lease
+from nvstore_daemon.meta.db.leases import LeaseRow
 from nvstore_daemon.meta.db.transaction import Transaction
-from nvstore_daemon.meta.db.volumes import JOBS, VOLUMES, Job, JobKind, Volume
+from nvstore_daemon.meta.db.volumes import JOBS, VOLUMES, Job, JobKind, VolumeRow
 from nvstore_daemon.meta.ops import attributes, blocks, reservations, round_endings
 from nvstore_daemon.meta.ops import conversions as converting
 
@@ -49,12 +49,14 @@ def create(tx: Transaction, request: CreateVolume) -> VolumeInfo:
     return describe(tx, volume)
 
 
-def new_volume(tx: Transaction, name: str, layout: Layout, size_bytes: int, block: bool) -> Volume:
+def new_volume(
+    tx: Transaction, name: str, layout: Layout, size_bytes: int, block: bool
+) -> VolumeRow:
     _require_free(tx, name)
     _check_size(size_bytes, 0)
     next_id = cluster.next_volume(tx.db)
     cluster.pass_volume_id(tx.db)
-    return Volume(
+    return VolumeRow(
         id=VolumeId(next_id),
         name=name,
         state=VolumeState.READY,
@@ -104,7 +106,7 @@ def update(tx: Transaction, request: UpdateVolume) -> VolumeInfo:
     return describe(tx, volume)
 
 
-def _update_shares(tx: Transaction, volume: Volume, request: UpdateVolume) -> None:
+def _update_shares(tx: Transaction, volume: VolumeRow, request: UpdateVolume) -> None:
     if (max_inodes := request.max_inodes) is not None:
         if max_inodes and max_inodes < volume.inodes:
             raise InvalidArgument(
@@ -155,7 +157,7 @@ def delete(tx: Transaction, request: DeleteVolume) -> Done:
     return Done()
 
 
-def purge(tx: Transaction, volume: Volume) -> None:
+def purge(tx: Transaction, volume: VolumeRow) -> None:
     volume.state = VolumeState.PURGING
     VOLUMES.save(tx.db, volume)
     converting.let_go(tx, volume.id)
@@ -175,7 +177,7 @@ def undelete(tx: Transaction, request: UndeleteVolume) -> VolumeInfo:
     return describe(tx, volume)
 
 
-def describe(tx: Transaction, volume: Volume) -> VolumeInfo:
+def describe(tx: Transaction, volume: VolumeRow) -> VolumeInfo:
     conversion = conversions.find(tx.db, volume.id)
     return VolumeInfo(
         volume.id,
@@ -202,7 +204,7 @@ def describe(tx: Transaction, volume: Volume) -> VolumeInfo:
     )
 
 
-def require_ready(volume: Volume, *also: VolumeState) -> Volume:
+def require_ready(volume: VolumeRow, *also: VolumeState) -> VolumeRow:
     if volume.state not in (VolumeState.READY, *also):
         if volume.state == VolumeState.MIRROR:
             raise mirrors.refusal(volume)
@@ -210,7 +212,7 @@ def require_ready(volume: Volume, *also: VolumeState) -> Volume:
     return volume
 
 
-def first_connected(tx: Transaction, leases: Iterable[Lease]) -> Lease | None:
+def first_connected(tx: Transaction, leases: Iterable[LeaseRow]) -> LeaseRow | None:
     return next((lease for lease in leases if tx.presence.is_connected(lease.id)), None)
 
 
@@ -221,7 +223,7 @@ def start_job(tx: Transaction, job: Job) -> None:
     tx.announce(JobAdded())
 
 
-def _deleted(tx: Transaction, name: str) -> list[Volume]:
+def _deleted(tx: Transaction, name: str) -> list[VolumeRow]:
     return volumes.deleted(tx.db, check_label("volume", name))
 
 

@@ -14,7 +14,7 @@ from nvstore.protocol.extents import Copy, DeviceId
 from nvstore.protocol.nodes import DeviceState
 from nvstore.protocol.upkeep import Check, Held, ListCopies
 from nvstore_daemon.meta.db import condemned, copies, devices, extents
-from nvstore_daemon.meta.db.extents import Stored
+from nvstore_daemon.meta.db.extents import ExtentRow
 from nvstore_daemon.meta.db.transaction import Transaction
 from nvstore_daemon.meta.ops import alarm, moves
 from nvstore_daemon.meta.ops.moves import Pool
@@ -88,7 +88,9 @@ def _clear(tx: Transaction, searched: Collection[DeviceId]) -> bool:
     return True
 
 
-def _strays(device: DeviceId, page: tuple[Held, ...], tx: Transaction) -> list[tuple[Stored, Copy]]:
+def _strays(
+    device: DeviceId, page: tuple[Held, ...], tx: Transaction
+) -> list[tuple[ExtentRow, Copy]]:
     named = copies.named_among(tx.db, device, [held.key for held in page])
     strays = [held for held in page if held.key not in named]
     known = {one.extent.id: one for one in extents.load_stored(tx.db, {h.extent for h in strays})}
@@ -96,7 +98,7 @@ def _strays(device: DeviceId, page: tuple[Held, ...], tx: Transaction) -> list[t
     return [(stored, new) for stored, new in pairs if stored and new not in stored.extent.copies]
 
 
-def _places_for(pool: Pool, stored: Stored, new: Copy) -> list[Copy | None]:
+def _places_for(pool: Pool, stored: ExtentRow, new: Copy) -> list[Copy | None]:
     """The copies that it could replace, with None for one that is lacking."""
     extent = stored.extent
     same = [copy for copy in extent.copies if copy.shard == new.shard]
@@ -107,6 +109,8 @@ def _places_for(pool: Pool, stored: Stored, new: Copy) -> list[Copy | None]:
     return [*gone]
 
 
-def _adopt(pool: Pool, stored: Stored, replaced: Copy | None, new: Copy, tx: Transaction) -> None:
+def _adopt(
+    pool: Pool, stored: ExtentRow, replaced: Copy | None, new: Copy, tx: Transaction
+) -> None:
     if moves.replace(tx, pool, stored.extent.id, replaced, new):
         condemned.cancel(tx.db, new.device, new.key)

@@ -9,7 +9,7 @@ from nvstore_daemon.meta.db import leases, rounds, volumes
 from nvstore_daemon.meta.db import snapshots as snapshot_rows
 from nvstore_daemon.meta.db import tokens as token_rows
 from nvstore_daemon.meta.db.transaction import Transaction
-from nvstore_daemon.meta.db.volumes import Volume
+from nvstore_daemon.meta.db.volumes import VolumeRow
 from nvstore_daemon.meta.ops import snapshots, tokens
 from nvstore_daemon.meta.ops import volumes as volume_ops
 
@@ -40,7 +40,7 @@ def step(tx: Transaction) -> bool:
     return rounds.forget_some(tx.db, tx.now_ns - ROUND_RECORD_NS)
 
 
-def _follow_schedule(tx: Transaction, volume: Volume) -> bool:
+def _follow_schedule(tx: Transaction, volume: VolumeRow) -> bool:
     """Return whether it changed anything.
 
     Retention removes only snapshots that the schedule took, and none that is in use.

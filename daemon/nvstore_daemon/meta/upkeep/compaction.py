@@ -20,7 +20,7 @@ from nvstore_daemon.meta.db.transaction import Transaction
 from nvstore_daemon.meta.observer import Observer
 from nvstore_daemon.meta.ops import alarm, repacking, repointing
 from nvstore_daemon.meta.ops.moves import Pool
-from nvstore_daemon.meta.ops.repacking import Candidate, Window
+from nvstore_daemon.meta.ops.repacking import RepackCandidate, Window
 from nvstore_daemon.meta.upkeep.context import UpkeepContext, breathe, keep_doing
 
 log = logging.getLogger(__name__)
@@ -42,7 +42,7 @@ class _Pack:
     size_bytes: int = 0
     urgent: bool = False
 
-    def add(self, candidate: Candidate, most_bytes: int = EXTENT_BYTES) -> bool:
+    def add(self, candidate: RepackCandidate, most_bytes: int = EXTENT_BYTES) -> bool:
         size_bytes = self.size_bytes + candidate.size_bytes
         crowded = len(self.pieces) + len(candidate.pieces) > MAX_REPACK_PIECES
         if self.pieces and (crowded or size_bytes > most_bytes):
@@ -120,7 +120,7 @@ class Compactor:
             if pack.urgent or pack.size_bytes >= MIN_CODED_BYTES:
                 await self._rewrite(pack)
 
-    async def _for_all_users(self, found: list[Candidate]) -> list[Candidate]:
+    async def _for_all_users(self, found: list[RepackCandidate]) -> list[RepackCandidate]:
         """Once any layout has changed, volumes that share an extent may differ in theirs."""
         if not (found and self._layout_changes):
             return found
@@ -138,7 +138,7 @@ class Compactor:
             await self._context.committer.write(partial(extents.withdraw_from_coding, ids=useless))
         return useful
 
-    def _fits(self, pool: Pool, candidate: Candidate) -> bool:
+    def _fits(self, pool: Pool, candidate: RepackCandidate) -> bool:
         return candidate.size_bytes <= self._most_bytes and _can_place(pool, candidate)
 
     async def _look(self, start: Callable[[Database, int], Steps[T]]) -> T:
@@ -217,13 +217,13 @@ def _is_under_writes(tx: Transaction, volume: int) -> bool:
     return repacking.is_under_writes(tx.db, tx.now_ns, volume)
 
 
-def _spares_headroom(pool: Pool, candidate: Candidate) -> bool:
+def _spares_headroom(pool: Pool, candidate: RepackCandidate) -> bool:
     """Rewriting a window frees no extent by itself, and the headroom is for rewrites that do."""
     roomy = {device.node for device in pool.writable if device.free_bytes >= candidate.size_bytes}
     return len(roomy) >= min(candidate.layout.width, len({device.node for device in pool.present}))
 
 
-def _can_place(pool: Pool, candidate: Candidate) -> bool:
+def _can_place(pool: Pool, candidate: RepackCandidate) -> bool:
     """A node that is only away for a while must not cost the moved bytes a copy."""
     layout = candidate.layout
     writable = len({device.node for device in pool.writable})

@@ -19,11 +19,11 @@ from nvstore.protocol.layout import Layout
 from nvstore.protocol.upkeep import REPACK_KEYS, Check, Rebuild, Recode
 from nvstore.protocol.volumes import VolumeState
 from nvstore_daemon.meta.db import extents
-from nvstore_daemon.meta.db.extents import Stored
+from nvstore_daemon.meta.db.extents import ExtentRow
 from nvstore_daemon.meta.db.transaction import Transaction
 from nvstore_daemon.meta.observer import Observer
 from nvstore_daemon.meta.ops import alarm, conversions, reservations
-from nvstore_daemon.meta.ops.conversions import Page, Work
+from nvstore_daemon.meta.ops.conversions import ConversionPage, Work
 from nvstore_daemon.meta.ops.moves import Pool
 from nvstore_daemon.meta.upkeep import scrub
 from nvstore_daemon.meta.upkeep.context import UpkeepContext, breathe, keep_doing
@@ -123,7 +123,7 @@ class Converter:
         self._after[volume] = b"" if page.is_last else max(page.marks)
         return done or converted > 0
 
-    async def _convert(self, pool: Pool, page: Page, work: Work) -> list[Copy]:
+    async def _convert(self, pool: Pool, page: ConversionPage, work: Work) -> list[Copy]:
         """Return the copies that it has given up."""
         context, old, kept = self._context, work.stored.extent, _worth_keeping(pool, work)
         with context.reserve(REPACK_KEYS) as serial:
@@ -146,7 +146,7 @@ class Converter:
     ) -> Extent:
         context, new = self._context, replace(old, copies=tuple(kept))
         for number in range(layout.copies - len(kept)):
-            move = pool.plan(Stored(new, layout.copies, frozenset(), short=True))
+            move = pool.plan(ExtentRow(new, layout.copies, frozenset(), short=True))
             if move is None or move.replaced:
                 raise Misplaced("no other node has room for a copy")
             copy = Copy(make_key(context.open_keys[0], serial + number), move.target.id)

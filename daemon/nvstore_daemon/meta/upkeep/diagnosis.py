@@ -10,7 +10,7 @@ from nvstore.protocol.extents import DeviceId, Key
 from nvstore.protocol.nodes import Device, DeviceMode
 from nvstore.protocol.operating import Losses
 from nvstore.protocol.upkeep import Check, Expected
-from nvstore_daemon.meta.db.extents import Stored
+from nvstore_daemon.meta.db.extents import ExtentRow
 from nvstore_daemon.meta.observer import Observer
 from nvstore_daemon.meta.ops import losses
 from nvstore_daemon.meta.upkeep import scrub
@@ -24,7 +24,7 @@ class Diagnosis:
         self._context = context
         self._observer = observer
 
-    async def summary(self, last: list[Stored], without: Sequence[DeviceId]) -> str:
+    async def summary(self, last: list[ExtentRow], without: Sequence[DeviceId]) -> str:
         found = (await self.name_files(last, without)).losses
         files = {(loss.volume, loss.snapshot, loss.path) for loss in found}
         if not files:
@@ -33,7 +33,7 @@ class Diagnosis:
         place = f"{first.volume}{first.snapshot and '@'}{first.snapshot}:".encode() + first.path
         return quoted(place) + f" and {len(files) - 1} more files" * (len(files) > 1)
 
-    async def name_files(self, found: list[Stored], without: Sequence[DeviceId]) -> Losses:
+    async def name_files(self, found: list[ExtentRow], without: Sequence[DeviceId]) -> Losses:
         """Damaged copies are read, since only some of their blocks may be bad."""
         if not found:
             return Losses(())

@@ -10,7 +10,7 @@ from nvstore.protocol.extents import Copy, DeviceId
 from nvstore.protocol.limits import EXTENT_BYTES
 from nvstore.protocol.nodes import Device
 from nvstore_daemon.meta.db import condemned
-from nvstore_daemon.meta.db.extents import Stored
+from nvstore_daemon.meta.db.extents import ExtentRow
 from nvstore_daemon.meta.db.transaction import Transaction
 from nvstore_daemon.meta.observer import Observer
 from nvstore_daemon.meta.ops import alarm, moves, status
@@ -147,7 +147,7 @@ class Rebalancer:
         return bool(device.capacity_bytes) and not failed
 
 
-def _choose(pool: Pool, fill: _Fill, stored: Stored, copy: Copy) -> Move | None:
+def _choose(pool: Pool, fill: _Fill, stored: ExtentRow, copy: Copy) -> Move | None:
     if any(pool.gaps(stored)) or not all(map(pool.is_up, stored.extent.copies)):
         return None
     targets = filter(fill.covers, pool.destinations(stored, copy, spread=True))

@@ -16,7 +16,7 @@ from nvstore.base.tasks import for_each
 from nvstore.protocol.extents import DeviceId, ExtentId
 from nvstore_daemon.meta.db import extents
 from nvstore_daemon.meta.db.database import Database
-from nvstore_daemon.meta.db.extents import Stored
+from nvstore_daemon.meta.db.extents import ExtentRow
 from nvstore_daemon.meta.db.transaction import Transaction
 from nvstore_daemon.meta.ops import moves
 from nvstore_daemon.meta.ops.moves import Pool
@@ -116,7 +116,7 @@ class Repairer:
                 margins = {id: margins[id] for id in _most_endangered(margins)}
         return _most_endangered(margins), stuck
 
-    async def _suspects(self, pool: Pool) -> AsyncIterator[list[Stored]]:
+    async def _suspects(self, pool: Pool) -> AsyncIterator[list[ExtentRow]]:
         places = {id: (device.node, device.rack) for id, device in pool.by_id.items()}
         moved = [id for id, place in places.items() if self._places.get(id, place) != place]
         sources = [partial(_marked, page) for page in (extents.damaged_after, extents.short_after)]
@@ -178,14 +178,14 @@ def _most_endangered(margins: dict[ExtentId, int]) -> list[ExtentId]:
 
 def _marked(
     page: Callable[[Database, bytes, int], list[ExtentId]], tx: Transaction, after: bytes
-) -> tuple[list[Stored], bytes | None]:
+) -> tuple[list[ExtentRow], bytes | None]:
     ids = page(tx.db, after, _PAGE_EXTENTS)
     return extents.load_stored(tx.db, ids), ids[-1] if len(ids) == _PAGE_EXTENTS else None
 
 
 def _on_device(
     device: DeviceId, tx: Transaction, after: bytes
-) -> tuple[list[Stored], bytes | None]:
+) -> tuple[list[ExtentRow], bytes | None]:
     page = moves.on_device(tx, device, after, _PAGE_EXTENTS)
     return [one for one, _ in page], page[-1][1].key if len(page) == _PAGE_EXTENTS else None
 

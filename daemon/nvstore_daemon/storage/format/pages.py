@@ -15,7 +15,7 @@ _LAST_OF_BATCH = 1
 PAYLOAD_BYTES = _CHECKED_BYTES - _HEADER.size
 
 
-class Page(NamedTuple):
+class LogPage(NamedTuple):
     sequence: int
     batch: int
     """The sequence number of its batch's first page."""
@@ -40,7 +40,7 @@ def pack_batch(stamp: bytes, first_sequence: int, witness: int, records: bytes) 
     return b"".join(parts)
 
 
-def unpack_page(raw: memoryview, stamp: bytes, sequence: int) -> Page | None:
+def unpack_page(raw: memoryview, stamp: bytes, sequence: int) -> LogPage | None:
     """Return None unless `raw` is intact, and is this page of this log."""
     found_stamp, found_sequence, batch, size_bytes, flags, witness = _HEADER.unpack_from(raw)
     if found_stamp != stamp or found_sequence != sequence:
@@ -48,4 +48,4 @@ def unpack_page(raw: memoryview, stamp: bytes, sequence: int) -> Page | None:
     if crc32c(raw[:_CHECKED_BYTES]) != int.from_bytes(raw[_CHECKED_BYTES:], "little"):
         return None
     payload = bytes(raw[_HEADER.size : _HEADER.size + size_bytes])
-    return Page(sequence, batch, bool(flags & _LAST_OF_BATCH), witness, payload)
+    return LogPage(sequence, batch, bool(flags & _LAST_OF_BATCH), witness, payload)

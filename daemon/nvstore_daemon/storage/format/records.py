@@ -26,7 +26,7 @@ WORST_BYTES_PER_BLOCK = KEY_BYTES + _FIXED.size + _RUN.size + CHECKSUM_BYTES
 """What a device full of one-block copies needs. Any other use of a block needs less."""
 
 
-class Run(NamedTuple):
+class BlockRun(NamedTuple):
     first_block: int
     size_blocks: int
 
@@ -38,7 +38,7 @@ class StoredCopy(NamedTuple):
     size_blocks: int
     summary: bytes
     """The result of `summarize` for its checksums."""
-    runs: tuple[Run, ...] = ()
+    runs: tuple[BlockRun, ...] = ()
     """Where its checksum block, if it has one, and then its data lie."""
 
     @property
@@ -62,7 +62,9 @@ def pack_entry(copy: StoredCopy) -> bytes:
 def unpack_entry(entry: bytes) -> StoredCopy:
     size_blocks, run_count, extent, shard, encoding = _FIXED.unpack_from(entry)
     end = _FIXED.size + run_count * _RUN.size
-    runs = [Run(run >> 16, run & 0xFFFF) for (run,) in _RUN.iter_unpack(entry[_FIXED.size : end])]
+    runs = [
+        BlockRun(run >> 16, run & 0xFFFF) for (run,) in _RUN.iter_unpack(entry[_FIXED.size : end])
+    ]
     return StoredCopy(extent, shard, encoding, size_blocks, entry[end:], tuple(runs))
 
 
