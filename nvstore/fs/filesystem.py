@@ -30,6 +30,7 @@ from nvstore.rpc.connections import Connections
 R = TypeVar("R")
 
 _TICK_S = 0.2
+_GIVE_BACK_S = 0.5
 _SURELY_THERE_S = 1.0
 """The server frees no inode within twice this of when it last had a name."""
 _ATTACHMENT_ENDED = "the volume was taken over, or this node was cut off too long; attach it again"
@@ -57,6 +58,7 @@ async def open_filesystem(
             try:
                 yield filesystem
                 await filesystem.settle_all()
+                await filesystem.give_back_all()
             finally:
                 with trio.CancelScope(shield=True):
                     await lease.close()
@@ -116,6 +118,12 @@ class FileSystem:
             await self.delegation.drain_all()
         for file in files:
             await file.settle()
+
+    async def give_back_all(self) -> None:
+        """Delegations that end with their lease keep others waiting until its cache right ends."""
+        if self.delegation:
+            with trio.move_on_after(_GIVE_BACK_S), contextlib.suppress(Error):
+                await self.delegation.give_back()
 
     async def sync_names(self) -> None:
         """An `fsync` of any directory: all that waits under a delegation becomes durable."""

@@ -4,12 +4,17 @@ import pytest
 import trio
 
 from nvstore.base.errors import AlreadyExists, Error
+from nvstore.fs.filesystem import open_filesystem
+from nvstore.fs.settings import Settings
 from nvstore.protocol.delegation import ApplyChanges, GiveBack
 from nvstore.protocol.files import Rename
 from nvstore.protocol.leases import EndDeadMount
 from nvstore.protocol.watching import EvictClient
+from nvstore.rpc.client import Endpoint
 from tests.fs.test_delegation import holder, stored
-from tests.simulation.network import Fault
+from tests.simulation.client import Client
+from tests.simulation.cluster import VOLUME
+from tests.simulation.network import Fault, Host
 from tests.simulation.runner import simulated
 
 
@@ -56,6 +61,21 @@ async def test_a_holder_that_is_cut_off_soon_stops_answering_by_itself(sim):
         assert not attempt.settled
     with pytest.raises(Error):
         await attempt.get()
+
+
+@pytest.mark.parametrize("writeback", [False, True])
+@simulated
+async def test_nobody_waits_for_a_holder_that_has_unmounted(sim, writeback):
+    other = await sim.client()
+    endpoint = Endpoint(sim.cluster, Host(sim.network, "leaving"), sim.system)
+    settings = Settings(mount="point", writeback=writeback)
+    async with open_filesystem(endpoint, VOLUME, settings) as filesystem:
+        for number in range(20):
+            await Client("leaving", filesystem).put(str(number), b"x")
+        assert sim.count("delegations")
+
+    with trio.fail_after(0.1):
+        assert await other.read("19") == b"x"
 
 
 @simulated
