@@ -1,4 +1,4 @@
-"""Renewals on the simulated clock, with real identity tokens and a real issuer's keys."""
+"""A login is renewed, lapses and is revoked under a mount that uses it."""
 
 import logging
 import stat
@@ -9,86 +9,26 @@ import trio
 
 from nvstore.base.cluster_file import ClusterFile
 from nvstore.base.errors import AccessDenied, Error, NotADirectory, NotFound, ReadOnly, WrongKey
-from nvstore.base.logins import IssuerSession, Login
-from nvstore.fs.logins import with_token
 from nvstore.protocol.files import Create
-from nvstore.protocol.joining import GetServerKey
 from nvstore.protocol.limits import ROOT_INODE
 from nvstore.protocol.locks import Lock, LockMode, SetLock
-from nvstore.protocol.logins import LogIn
 from nvstore.protocol.operating import BackUpToDevices
-from nvstore.protocol.tenants import ListTokens, RevokeToken
+from nvstore.protocol.tenants import RevokeToken
 from nvstore.rpc.crowding import Crowded
 from nvstore.rpc.dialing import dial_any
 from nvstore_daemon.meta.backup.keeper import DeviceBackups
 from nvstore_daemon.meta.ops import logins
 from tests.backups.rig import come_back, lose_database
-from tests.login.issuers import AUDIENCE
-from tests.simulation.cluster import VOLUME
+from tests.login.rig import LIFE_S, RULE, SingleSignOn
 from tests.simulation.runner import simulated
 
-LIFE_S = 20
-RULE = f'subjects = "*"\nvolumes = "{VOLUME}"\nsubdir = "/{{sub}}"\nuid = 1000\nrights = "write"\n'
 EXCLUSIVE = Lock(1, True, LockMode.EXCLUSIVE)
 
 
-class Site:
-    """A cluster that trusts the issuer, and the files of one of its users."""
-
-    def __init__(self, issuer, configure, directory):
-        self.issuer, self._configure = issuer, configure
-        self.path, self.identity = directory / "train.toml", directory / "identity"
-
-    async def start(self, sim, rule=RULE, life_s=LIFE_S):
-        """Start the metadata server again, with this rule."""
-        self.sim = sim
-        table = f'url = "{self.issuer.url}"\naudience = "{AUDIENCE}"\nlifetime = "{life_s}s"\n'
-        issuers = self._configure(f"[[issuer]]\n{table}" + f"[[issuer.rule]]\n{rule}" * bool(rule))
-        sim.config = replace(sim.config, issuers=issuers)
-        await sim.restart("meta")
-        own, self._key = sim.config.cluster, (await sim.admin.call(GetServerKey())).key
-        self.guest = ClusterFile.guest(own.cluster_id, own.meta, self._key)
-
-    def sign(self, sub="ana", life_s=3600, **claims):
-        return self.issuer.sign(sub, exp=self.sim.system.now_ns() // 10**9 + life_s, **claims)
-
-    async def ask(self, identity_token, volume=VOLUME, **terms):
-        channel = self.sim.channel(self.guest)
-        try:
-            return await channel.call(LogIn(volume, identity_token, **terms))
-        finally:
-            channel.disconnect()
-
-    async def log_in(self, is_session=False, **claims):
-        self.identity.write_text(signed := self.sign(**claims))
-        if is_session:
-            endpoint = self.issuer.document["token_endpoint"]
-            IssuerSession(self.issuer.url, "", AUDIENCE, endpoint, "0").save(self.identity)
-        login = Login(self._key, VOLUME, False, self.identity, is_session)
-        with_token(self.guest, login, await self.ask(signed), self.sim.system.now_ns()).save(
-            self.path
-        )
-
-    async def mount(self):
-        return await self.sim.client(token=ClusterFile.load(self.path), mount=True)
-
-    async def tokens(self):
-        return [token.id for token in (await self.sim.admin.call(ListTokens())).tokens]
-
-    async def lapses(self, client, within_s=LIFE_S + 2):
-        await self.sim.until(lambda: not self.sim.count("tokens"), within_s)
-        await trio.sleep(3)
-        with pytest.raises(AccessDenied):
-            await client.write("late", b"x")
-
-
 @pytest.fixture
-def site(issuer, configure, tmp_path, monkeypatch):
-    async def at_once(function, **_):
-        return function()  # The simulated clock would not wait for a thread.
-
-    monkeypatch.setattr(trio.to_thread, "run_sync", at_once)
-    return Site(issuer, configure, tmp_path)
+def site(tmp_path):
+    with SingleSignOn(tmp_path) as made:
+        yield made
 
 
 @simulated
