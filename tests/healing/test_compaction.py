@@ -5,6 +5,7 @@ import trio
 
 from nvstore.base.errors import NoSpace
 from nvstore.base.units import KIB, MIB
+from nvstore.protocol.extents import Get, GetMany
 from nvstore.protocol.files import CopyRange
 from nvstore.protocol.slices import APPEND
 from nvstore.protocol.upkeep import Repack
@@ -20,6 +21,7 @@ from nvstore_daemon.meta.db import slices, transaction
 from nvstore_daemon.meta.ops import repointing
 from nvstore_daemon.meta.upkeep import jobs
 from tests.simulation.cluster import VOLUME
+from tests.simulation.network import Fault
 from tests.simulation.runner import simulated
 
 BLOCK = 4 * KIB
@@ -96,6 +98,19 @@ async def test_compaction_waits_rather_than_cost_a_copy(sim):
     assert sim.count("copies") == 3 and len(repacks) <= 3
     await sim.start("node3")
     await sim.until(lambda: sim.query("SELECT size_bytes FROM extents") == [(1000,)])
+
+
+@simulated
+async def test_an_extent_that_cannot_be_read_is_tried_again_soon_and_then_seldom(sim):
+    client, tries = await sim.client(), sim.network.record(Repack)
+    await client.write("file", sim.random.randbytes(2 * MIB))
+    await client.truncate("file", 100 * KIB)
+    sim.network.meddlers.append(lambda sent: Fault.DROP if sent.request in (Get, GetMany) else None)
+
+    await trio.sleep(30)
+    assert len(tries) == 2
+    await trio.sleep(200)
+    assert len(tries) == 5
 
 
 @pytest.fixture

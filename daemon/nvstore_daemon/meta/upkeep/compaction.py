@@ -1,7 +1,7 @@
 """Rewriting the live bytes of sparse extents and fragmented windows, and coding small extents."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TypeVar
@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_SHUNNED_S = 600.0
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 10.0, 600.0
 _WINDOWS_TURN_S = 5.0
 """Under random writes there is always another window, and sparse extents must get their turn."""
 _MOST_FAILURES = 3
@@ -53,14 +53,40 @@ class _Pack:
         return True
 
 
+class _Unreadable:
+    """Extents that are left alone for a while.
+
+    One failed read may be a dropped connection, and a full pool is waiting for the space. Lost data
+    fails every time, so the pause doubles.
+    """
+
+    def __init__(self) -> None:
+        self.paused: set[ExtentId] = set()
+        self._pauses: dict[ExtentId, tuple[float, float]] = {}
+        """When each one's latest pause ends, and its length."""
+
+    def begin_turn(self) -> None:
+        now = trio.current_time()
+        self._pauses = {
+            id: pause for id, pause in self._pauses.items() if now < pause[0] + _LONGEST_PAUSE_S
+        }
+        self.paused = {id for id, (until, _) in self._pauses.items() if now < until}
+
+    def add(self, ids: Iterable[ExtentId]) -> None:
+        for id in ids:
+            pause_s = 2 * self._pauses[id][1] if id in self._pauses else _FIRST_PAUSE_S
+            pause_s = min(pause_s, _LONGEST_PAUSE_S)
+            self._pauses[id] = (trio.current_time() + pause_s, pause_s)
+            self.paused.add(id)
+
+
 class Compactor:
     def __init__(self, context: UpkeepContext, observer: Observer) -> None:
         self._context = context
         self._observer = observer
         self._layout_changes = 0
         """As the turn began. A pack's layout holds only until the next change."""
-        self._shunned: dict[ExtentId, float] = {}
-        """Extents that could not be read, and until when they are left alone."""
+        self._unreadable = _Unreadable()
         self._last_window = _FIRST_WINDOW
         self._packs = self._failures = self._turn_number = 0
         self._most_bytes = EXTENT_BYTES
@@ -74,7 +100,7 @@ class Compactor:
             return 0.5
         self._layout_changes = await self._context.committer.read(_count_layout_changes)
         started, packs_before, self._failures = trio.current_time(), self._packs, 0
-        self._shunned = {id: until for id, until in self._shunned.items() if until > started}
+        self._unreadable.begin_turn()
         most_bytes = self._most_bytes
         await self._repoint()
         await self._compact_windows()
@@ -89,9 +115,9 @@ class Compactor:
         after: Window | None = self._last_window
         turn_end = trio.current_time() + _WINDOWS_TURN_S
         while after is not None and self._failures < _MOST_FAILURES:
-            pool = await self._context.pool()
+            pool, paused = await self._context.pool(), self._unreadable.paused
             found, after = await self._look(
-                partial(repacking.fragmented_windows, pool=pool, after=after, shunned=self._shunned)
+                partial(repacking.fragmented_windows, pool=pool, after=after, shunned=paused)
             )
             self._last_window = after or _FIRST_WINDOW
             for candidate in await self._for_all_users(found):
@@ -108,9 +134,9 @@ class Compactor:
         packs: dict[tuple[int, Layout], _Pack] = {}
         after: bytes | None = b""
         while after is not None and self._failures < _MOST_FAILURES:
-            pool = await self._context.pool()
+            pool, paused = await self._context.pool(), self._unreadable.paused
             found, after = await self._look(
-                partial(repacking.sparse_extents, pool=pool, after=after, shunned=self._shunned)
+                partial(repacking.sparse_extents, pool=pool, after=after, shunned=paused)
             )
             for one in filter(partial(self._fits, pool), await self._for_all_users(found)):
                 key = (one.volume, one.layout)
@@ -190,7 +216,7 @@ class Compactor:
             request = Repack(pieces, tuple(pack.sources), pack.layout, lease, serial)
             reply = await context.daemons.call(worker, request)
             if reply.extent is None:
-                self._shunned |= dict.fromkeys(reply.unreadable, trio.current_time() + _SHUNNED_S)
+                self._unreadable.add(reply.unreadable)
                 return
             nodes = len({device.node for device in pool.present})
             new, layout = reply.extent, pack.layout
