@@ -9,7 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 from nvstore.api.places import find_mounts
 from nvstore_client.fuse import mounting
+from tests.login.issuers import AUDIENCE, ScriptedIssuer
 from tests.rig import NVSTORE, eventually
+from tests.soak.library import DISK_BYTES
 from tests.soak.network import SWITCH, Network
 
 CLIENTS = ("client1", "client2")
@@ -18,6 +20,19 @@ DEVICE_BYTES = 256 << 20
 
 _NVSTORED = (sys.executable, "-P", "-m", "nvstore_daemon.main")
 _COMMAND_S = 180
+_ISSUER = """
+[[issuer]]
+url = "{url}"
+audience = "{audience}"
+lifetime = "3m"
+
+[[issuer.rule]]
+subjects = ["*"]
+volumes = ["batches"]
+subdir = "/{{sub}}"
+uid = 1000
+rights = "write"
+"""
 
 
 class Cluster:
@@ -39,11 +54,12 @@ class Cluster:
         self.hosts = [*self.daemons, *CLIENTS]
         self.mounts = [f"{client}-{volume}" for client in CLIENTS for volume in VOLUMES]
         self.processes = {}
-        self._environment = os.environ | {"NVSTORE_CLUSTER": str(directory / "cluster.toml")}
+        self.environment = os.environ | {"NVSTORE_CLUSTER": str(directory / "cluster.toml")}
 
     def __enter__(self):
         with contextlib.ExitStack() as stack:
             self.network = stack.enter_context(Network(self.hosts))
+            self._issuers = stack.enter_context(contextlib.ExitStack())
             stack.callback(self._tear_down)
             self._start_daemons()
             self.prepare()
@@ -57,7 +73,7 @@ class Cluster:
         """Run `nvstore`, by default on the switch, which no partition cuts off."""
         result = subprocess.run(
             self.network.on(on, *NVSTORE, *arguments),
-            env=self._environment,
+            env=self.environment,
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
@@ -117,9 +133,26 @@ class Cluster:
         return ended | {log.stem for log in logs if b"Traceback" in log.read_bytes()}
 
     def prepare(self):
-        self.run("volume", "create", "copied", "--copies", 2)
-        self.run("volume", "create", "coded", "--ec", self._code)
+        for volume in ("copied", "batches"):
+            self.run("volume", "create", volume, "--copies", 2)
+        for volume in ("coded", "saves"):
+            self.run("volume", "create", volume, "--ec", self._code)
+        self.run("volume", "create", "disk", "--block", "--size", DISK_BYTES)
+        self._log_in()
         self.mount(*self.mounts)
+
+    def _log_in(self):
+        """Its token outlasts any outage, and is renewed about once a minute."""
+        issuer = self._issuers.enter_context(self.network.call_on("meta", ScriptedIssuer))
+        with (self.directory / "meta.toml").open("a") as config:
+            config.write(_ISSUER.format(url=issuer.url, audience=AUDIENCE))
+        self.kill("meta")
+        self.start("meta")
+        self.await_nodes()
+        (identity := self.directory / "identity").write_text(issuer.sign())
+        self.run("token", "login-file", "--output", public := self.directory / "public.toml")
+        options = ("--identity-token", identity, "--output", self.directory / "login.toml")
+        self.run("--cluster", public, "login", "batches", *options)
 
     def _start_daemons(self):
         self.run("cluster", "init", "--meta", self.network.addresses["meta"])
@@ -161,7 +194,7 @@ class Cluster:
         with (self.directory / f"{name}.log").open("ab") as log:
             self.processes[name] = subprocess.Popen(
                 self.network.on(host, *command),
-                env=self._environment,
+                env=self.environment,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

@@ -1,7 +1,9 @@
 """Hosts as network namespaces on one bridge, which nothing outside them can reach."""
 
 import contextlib
+import ctypes
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 SWITCH = "switch"
 
@@ -29,6 +31,17 @@ class Network:
     def on(self, host, *command):
         """Return the command as run there. It still sees this machine's files and mounts."""
         return ["nsenter", f"--net=/proc/{self._keepers[host].pid}/ns/net", *map(str, command)]
+
+    def call_on(self, host, function):
+        """The sockets that it opens are that host's. Only its own thread moves there."""
+
+        def call():
+            with open(f"/proc/{self._keepers[host].pid}/ns/net") as namespace:
+                assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
+            return function()
+
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(call).result()
 
     @contextlib.contextmanager
     def cut(self, host, others):

@@ -1,7 +1,9 @@
 """One soak: workloads under faults, then a check of every byte after every process is killed."""
 
+import contextlib
 import json
 import os
+import select
 import subprocess
 import sys
 import time
@@ -13,6 +15,7 @@ from tests.soak.faults import Faults
 from tests.soak.workloads import KEEP, digest
 
 _ROOT = Path(__file__).parents[2]
+_FINISH_S = 180
 
 
 def say(text):
@@ -21,9 +24,9 @@ def say(text):
 
 def soak(directory, seed, count, nodes=6, code="3+2"):
     """Return what was done, or raise if a promise was broken. The logs stay in `directory`."""
-    with Cluster(directory, nodes, code) as cluster:
+    with Cluster(directory, nodes, code) as cluster, _programs(cluster, seed) as programs:
         faults = Faults(cluster, seed, say)
-        report = _work_under(cluster, faults, count, seed)
+        report = _work_under(programs, faults, count)
         assert not cluster.casualties(), f"see the logs of {cluster.casualties()}"
         cluster.kill(*cluster.mounts, *cluster.daemons)
         cluster.start(*cluster.daemons)
@@ -35,6 +38,8 @@ def soak(directory, seed, count, nodes=6, code="3+2"):
             found = _digests(top)
             wrong = sorted({name for name, _ in found.items() ^ expected.items()})
             assert not wrong, f"on {volume}, these are not what was written: {wrong}"
+        programs.stdin.close()
+        assert programs.wait(_FINISH_S) == 0, "the library's programs have lost data"
         faults.heal()
         assert cluster.ask("fsck")["clean"]
         status = cluster.ask("status")
@@ -49,17 +54,32 @@ def soak(directory, seed, count, nodes=6, code="3+2"):
         }
 
 
-def _work_under(cluster, faults, count, seed):
-    command = [sys.executable, "-m", "tests.soak.workloads", cluster.directory, str(seed)]
-    programs = subprocess.Popen(command, cwd=_ROOT, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+@contextlib.contextmanager
+def _programs(cluster, seed):
+    module = (sys.executable, "-m", "tests.soak.workloads")
+    command = cluster.network.on(CLIENTS[0], *module, cluster.directory, seed)
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
+    programs = subprocess.Popen(command, cwd=_ROOT, env=cluster.environment, **pipes)
     try:
-        while (left := count - faults.inflicted.total()) and programs.poll() is None:
-            faults.round(left)
-        output, _ = programs.communicate(timeout=180)
+        _next_line(programs)
+        yield programs
     finally:
         programs.kill()
-    assert programs.returncode == 0, "a program saw an error"
-    return json.loads(output)
+
+
+def _work_under(programs, faults, count):
+    while (left := count - faults.inflicted.total()) and programs.poll() is None:
+        faults.round(left)
+    with contextlib.suppress(BrokenPipeError):
+        programs.stdin.write(b"\n")
+    return json.loads(_next_line(programs))
+
+
+def _next_line(programs):
+    assert select.select([programs.stdout], [], [], _FINISH_S)[0], "a program hangs"
+    line = programs.stdout.readline()
+    assert line, "a program saw an error"
+    return line
 
 
 def _digests(top):

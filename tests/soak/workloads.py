@@ -1,7 +1,10 @@
-"""Programs that write through one mount and read through another, until stdin closes.
+"""Programs that write through one mount and read through another, and those of `library`.
+
+They run until a line arrives on stdin, and print a JSON report. When stdin closes, the library's
+programs check their data once more.
 
 They have a process of their own: a child that inherited their files could not start before a
-mount had answered, and the mount may be waiting for that child. It prints a JSON report.
+mount had answered, and the mount may be waiting for that child.
 """
 
 import hashlib
@@ -20,6 +23,7 @@ import nvstore
 from nvstore.base.units import KIB, MIB
 from tests.client.fuse.calls import opened
 from tests.soak.cluster import CLIENTS, VOLUMES
+from tests.soak.library import Batches, MirroredDisk, Saves
 
 KEEP = 2
 
@@ -138,10 +142,8 @@ def main(directory, seed):
     report = {"steps": {}, "longest_s": 0, "digests": {volume: {} for volume in VOLUMES}}
     over = threading.Event()
 
-    def work(kind, volume):
-        mounts = [directory / f"{client}-{volume}" for client in CLIENTS]
-        name, steps = f"{kind.__name__.lower()} on {volume}", 0
-        workload = kind(mounts, Random(f"{seed} {name}"))
+    def work(name, workload):
+        steps = 0
         try:
             while not (steps and over.wait(workload.rest_s)):
                 started = time.monotonic()
@@ -151,19 +153,32 @@ def main(directory, seed):
         except Exception:
             print(time.strftime("%X"), name, "failed:", traceback.format_exc(), file=sys.stderr)
             os._exit(1)
+        report["steps"][name] = steps
+
+    def work_on_mounts(kind, volume):
+        mounts = [directory / f"{client}-{volume}" for client in CLIENTS]
+        name = f"{kind.__name__.lower()} on {volume}"
+        work(name, workload := kind(mounts, Random(f"{seed} {name}")))
         for mount in mounts:  # They are about to be killed.
             with opened(mount, os.O_RDONLY) as descriptor:
                 os.fsync(descriptor)
-        report["steps"][name] = steps
         report["digests"][volume].update({k: digest(v) for k, v in workload.model.items()})
 
+    kinds = {"batches": Batches, "mirrored disk": MirroredDisk, "PyTorch's saves": Saves}
+    programs = {name: kind(directory, Random(f"{seed} {name}")) for name, kind in kinds.items()}
     pairs = list(itertools.product((Files, Training), VOLUMES))
-    with ThreadPoolExecutor(len(pairs)) as threads:
-        for pair in pairs:
-            threads.submit(work, *pair)
-        sys.stdin.read()
+    with ThreadPoolExecutor(len(pairs) + len(programs)) as threads:
+        running = [threads.submit(work_on_mounts, *pair) for pair in pairs]
+        running += [threads.submit(work, *named) for named in programs.items()]
+        print("started", flush=True)
+        sys.stdin.readline()
         over.set()
-    json.dump(report, sys.stdout)
+    for one in running:
+        one.result()
+    print(json.dumps(report), flush=True)
+    sys.stdin.read()
+    for program in programs.values():
+        program.check()
 
 
 if __name__ == "__main__":
