@@ -27,6 +27,7 @@ class LoggedInUser:
         await self.sign_on.start(self.sim)
         await self.sign_on.log_in()
         self.mounts = [await self.sign_on.mount() for _ in range(2)]
+        self._last_held = self._held()
         await (await self.sim.client()).write("private", b"another user's")
 
     async def step(self):
@@ -42,16 +43,21 @@ class LoggedInUser:
         found = await root.files((await root.lookup("ana")).inode)
         require_same({name: found.get(name) for name in self.model}, self.model, "a user's files")
 
+    def _held(self):
+        return {self.sim.endpoints[one.name].credentials.current().token for one in self.mounts}
+
     async def _write(self):
         writer, reader = self.random.sample(self.mounts, 2)
         name, data = next(self._names), self.random.randbytes(self.random.randrange(90 * KIB))
-        held = [self.sim.endpoints[mount.name].credentials.current().token for mount in self.mounts]
+        if (held := self._held()) != self._last_held:
+            self._last_held = held
+            await trio.sleep(1.1)  # Until the server has closed the connections of the old token.
         try:
             await writer.write(name, data)
             self.model[name] = data
             found = await read_name(reader, name)
         except Error as error:
-            assert not set(held) <= set(await self.sign_on.tokens()), f"with a good token: {error}"
+            assert not held <= set(await self.sign_on.tokens()), f"with a good token: {error}"
         else:
             require_same(found, data, name)
 
@@ -61,8 +67,7 @@ class LoggedInUser:
                 await self.sim.admin.call(RevokeToken(token))
         except NotFound:  # It has just lapsed.
             return
-        held = [self.sim.endpoints[mount.name].credentials.current().token for mount in self.mounts]
-        if set(held) <= set(tokens):
+        if self._held() <= set(tokens):
             await trio.sleep(self.random.choice((0, 3, LIFE_S)))
             with pytest.raises(AccessDenied):
                 await self.random.choice(self.mounts).write("revoked", b"x")
