@@ -183,8 +183,9 @@ async def test_data_that_only_these_backups_hold_gives_way_to_writes(sim):
         await client.write(f"f{turn}", data * 12)
         await sim.operate(BackUpToDevices())
         await client.remove(f"f{turn}")
-        await trio.sleep(4)
-        assert (await sim.status()).held_bytes >= 2 * 52 * MIB
+        with trio.fail_after(4):  # Later, a new backup may have let it go by itself.
+            while (await sim.status()).held_bytes < 2 * 52 * MIB:
+                await trio.sleep(0.1)
     with pytest.raises(NoSpace):
         await client.write("too large", data * 24)
     await trio.sleep(5)

@@ -341,6 +341,7 @@ async def test_ranks_of_a_large_job_get_parts_of_the_map_and_the_rest_if_they_ne
     monkeypatch.setattr(dealing, "_MOST_IN_A_WHOLE_MAP", 0)
     monkeypatch.setattr(dealing, "_DEVICES_IN_A_HAND", 0)
     monkeypatch.setattr(dealing, "_LEAST_LANES_IN_A_HAND", 1)
+    await trio.sleep(1)  # Until the map has the last device.
     job = await Job(sim, 17).launch()
     asked = requests_to_meta(sim, job.hosts[1:])
     await job.save()

@@ -14,7 +14,7 @@ def test_the_repairs_of_a_large_pool_share_one_table_and_spread_over_other_racks
         ],
         grace_s=600,
     )
-    monkeypatch.setattr(placement, "Table", lambda known: tables.append(1) or table(known))
+    monkeypatch.setattr(placement, "PlacementTable", lambda known: tables.append(1) or table(known))
     copies = (Copy(b"lost", 0), Copy(b"left", 500))
     extents = [Extent(number.to_bytes(16), 1 << 22, copies, bytes(8)) for number in range(300)]
     targets = [pool.plan(ExtentRow(one, 2, frozenset(), False), {1, 2}).target for one in extents]

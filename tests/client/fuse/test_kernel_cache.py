@@ -22,48 +22,48 @@ from tests.rig import eventually, stopped
 
 _RECORDING = """
 import os
-from nvstore_client.fuse.channel import Channel
+from nvstore_client.fuse.channel import KernelChannel
 
 log = os.open({log!r}, os.O_WRONLY | os.O_APPEND)
 
-def answer(self, *arguments, answer=Channel._answer_here):
+def answer(self, *arguments, answer=KernelChannel._answer_here):
     os.write(log, self.buffer[4:5])
     return answer(self, *arguments)
 
-Channel._answer_here = answer
+KernelChannel._answer_here = answer
 """
 _PAUSING = """
 import os, signal
-from nvstore_client.fuse.channel import Channel
-from nvstore_client.fuse.nodes import Nodes
+from nvstore_client.fuse.channel import KernelChannel
+from nvstore_client.fuse.nodes import KernelNodes
 
 def pause_once(name, paused=set()):
     if name not in paused:
         paused.add(name)
         os.kill(os.getpid(), signal.SIGSTOP)
 
-def entry_out(self, attr, name_ns=0, *more, entry_out=Nodes.entry_out, **keywords):
+def entry_out(self, attr, name_ns=0, *more, entry_out=KernelNodes.entry_out, **keywords):
     global sending
     if attr.is_file and name_ns and attr.size == 1:
         pause_once("packing")
     sending = attr.is_file and name_ns and attr.size == 2
     return entry_out(self, attr, name_ns, *more, **keywords)
 
-def reply(self, *arguments, reply=Channel.reply):
+def reply(self, *arguments, reply=KernelChannel.reply):
     if sending:
         pause_once("sending")
     reply(self, *arguments)
 
-sending, Nodes.entry_out, Channel.reply = False, entry_out, reply
+sending, KernelNodes.entry_out, KernelChannel.reply = False, entry_out, reply
 """
 _SLOW_CALLER = """
 import os
 from nvstore_client.fuse import kernel
-from nvstore_client.fuse.channel import Channel
+from nvstore_client.fuse.channel import KernelChannel
 
 held = {{}}
 
-def reply(self, unique, body, error=0, reply=Channel.reply):
+def reply(self, unique, body, error=0, reply=KernelChannel.reply):
     if len(body) == kernel.ENTRY_OUT.size + kernel.ATTR.size and self.caller().node != 1:
         node, _, seconds, _, nanoseconds, _ = kernel.ENTRY_OUT.unpack_from(body)
         if node and node not in held and (seconds or nanoseconds):
@@ -72,14 +72,14 @@ def reply(self, unique, body, error=0, reply=Channel.reply):
             return
     reply(self, unique, body, error)
 
-def expire(self, node, expire=Channel.expire_attributes):
+def expire(self, node, expire=KernelChannel.expire_attributes):
     known = expire(self, node)
     if send := held.get(node):
         held[node] = None
         send()
     return known
 
-Channel.reply, Channel.expire_attributes = reply, expire
+KernelChannel.reply, KernelChannel.expire_attributes = reply, expire
 """
 _CUT_OFF = """
 import os, trio

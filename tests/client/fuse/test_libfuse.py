@@ -7,14 +7,14 @@ _STATX_BTIME, _STATX_SIZE_AT = 0x800, 40
 
 _SILENT_LIBFUSE = """
 import errno
-from nvstore_client.fuse.channel import Channel
+from nvstore_client.fuse.channel import KernelChannel
 
-def receive(self, descriptor, receive=Channel._receive):
+def receive(self, descriptor, receive=KernelChannel._receive):
     size = receive(self, descriptor)
     newer_than_pyfuse3 = size > 0 and self.buffer[4] > 45
     return -errno.EINTR if newer_than_pyfuse3 else size
 
-Channel._receive = receive
+KernelChannel._receive = receive
 """
 
 
