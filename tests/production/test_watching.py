@@ -16,6 +16,8 @@ from nvstore.base.cluster_file import ClusterFile
 from nvstore.base.errors import CheckpointAborted
 from nvstore.base.units import MIB
 from nvstore.base.version import VERSION
+from nvstore.protocol.watching import ListClients
+from nvstore_client.cli import main, top
 from nvstore_client.doctor import cluster_checks, mount_checks
 from tests.production.top import view_across
 from tests.rig import eventually, stopped
@@ -44,6 +46,23 @@ def test_top_shows_an_open_round_and_the_traffic_of_each_node(
     assert view["meta"]["rates"]["requests_per_s"] > 0
     assert r"step\x1b[2J" in text
     assert "\x1b" not in text
+
+
+def test_top_marks_counts_of_clients_when_it_has_not_seen_them_all(
+    own_cluster, monkeypatch, capsys
+):
+    cluster = own_cluster(nodes=1, size="64M")
+    (volume := cluster.new_volume(copies=1)).write("/file", b"x")
+    monkeypatch.setenv("NVSTORE_CLUSTER", str(cluster.path))
+
+    def count_shown():
+        assert main._run(["top", "--interval", "0.1"]) == 0
+        lines = capsys.readouterr().out.splitlines()
+        return next(line for line in lines if line.startswith(volume.name)).split()[-1]
+
+    assert count_shown() == "1"
+    monkeypatch.setattr(top, "MAX_LISTED", len(cluster.admin.call(ListClients()).clients))
+    assert count_shown() == "1+"
 
 
 def test_top_fits_a_terminal_and_gives_it_back(cli, volume):
