@@ -91,3 +91,19 @@ def simulated(test=None, **shape):
         own + list(inspect.signature(test).parameters.values())[1:]
     )
     return run
+
+
+async def repeat_in_bursts(sim, length_s, *acts):
+    """Repeat each `(act, rest_s)` beside the others. Half of its rests are far shorter."""
+    until = trio.current_time() + length_s
+
+    async def repeat(act, rest_s):
+        random = Random(sim.random.random())
+        while trio.current_time() < until:
+            await trio.sleep(random.expovariate(1 / rest_s) * random.choice((0.05, 1)))
+            await act()
+
+    with trio.fail_after(1000):
+        async with trio.open_nursery() as nursery:
+            for act, rest_s in acts:
+                nursery.start_soon(repeat, act, rest_s)

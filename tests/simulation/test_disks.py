@@ -14,7 +14,7 @@ from nvstore.fs.disk import attach
 from nvstore.protocol.volumes import CreateSnapshot, CreateVolume, DeleteSnapshot
 from tests.block.test_faults import read
 from tests.simulation.nemesis import Nemesis
-from tests.simulation.runner import simulate
+from tests.simulation.runner import repeat_in_bursts, simulate
 from tests.simulation.test_promises import SEEDS, SHAPES
 from tests.simulation.workloads import require_same
 
@@ -137,18 +137,9 @@ async def chaos(sim, length_s):
     shards = (sim.layout.data_shards, sim.layout.parity_shards)
     await sim.admin.call(CreateVolume("vm", sim.layout.copies, 8 * MIB, 0, 0, *shards, block=True))
     await (guest := Guest(sim)).take_over()
-    nemesis, until = Nemesis(sim, guest.clients), trio.current_time() + length_s
-
-    async def repeat(act, rest_s):
-        random = Random(sim.random.random())
-        while trio.current_time() < until:
-            await trio.sleep(random.expovariate(1 / rest_s) * random.choice((0.05, 1)))
-            await act()
-
-    with trio.fail_after(1000):
-        async with trio.open_nursery() as nursery:
-            for act, rest_s in ((guest.step, 0.2), (nemesis.outage, 8), (nemesis.damage, 8)):
-                nursery.start_soon(repeat, act, rest_s)
+    nemesis = Nemesis(sim, guest.clients)
+    faults = ((nemesis.outage, 8), (nemesis.damage, 8))
+    await repeat_in_bursts(sim, length_s, (guest.step, 0.2), *faults)
     await sim.restart("meta", *sim.nodes)
     await guest.verify()
     await nemesis.await_health()

@@ -7,7 +7,6 @@ shorter, which keeps the default suite quick.
 import os
 import threading
 from functools import partial
-from random import Random
 
 import pytest
 import trio
@@ -23,7 +22,7 @@ from tests.simulation.delegations import Races, Unpacking
 from tests.simulation.jobs import CoordinatedTraining
 from tests.simulation.nemesis import Nemesis
 from tests.simulation.ranks import SmallFiles
-from tests.simulation.runner import simulate
+from tests.simulation.runner import repeat_in_bursts, simulate
 from tests.simulation.workloads import Files, Ledger, Training
 
 SEEDS = int(os.environ.get("NVSTORE_SEEDS", 15))
@@ -46,20 +45,10 @@ async def chaos(sim, length_s, favourite):
     workloads = [kind(sim, mounts) for kind in rests_s]
     for workload in workloads:
         await workload.set_up()
-    nemesis, until = Nemesis(sim, mounts, favourite), trio.current_time() + length_s
-
-    async def repeat(act, rest_s):
-        random = Random(sim.random.random())
-        while trio.current_time() < until:
-            await trio.sleep(random.expovariate(1 / rest_s) * random.choice((0.05, 1)))
-            await act()
-
-    with trio.fail_after(1000):
-        async with trio.open_nursery() as nursery:
-            for workload, rest_s in zip(workloads, rests_s.values(), strict=True):
-                nursery.start_soon(repeat, workload.step, rest_s)
-            for fault, rest_s in ((nemesis.outage, 6), (nemesis.outage, 12), (nemesis.damage, 8)):
-                nursery.start_soon(repeat, fault, rest_s)
+    nemesis = Nemesis(sim, mounts, favourite)
+    steps = zip([workload.step for workload in workloads], rests_s.values(), strict=True)
+    faults = ((nemesis.outage, 6), (nemesis.outage, 12), (nemesis.damage, 8))
+    await repeat_in_bursts(sim, length_s, *steps, *faults)
     await sim.restart("meta", *sim.nodes)
     for workload in workloads:
         await workload.verify()
